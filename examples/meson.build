@@ -1,0 +1,5 @@
+examples_dep = declare_dependency(include_directories: '.', dependencies: full_dep)
+
+subdir('gpt2')
+subdir('plan')
+subdir('tune')
