@@ -1,0 +1,119 @@
+// Turns a trace and a budget into a plan.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include <spillway/core/bytes.hpp>
+#include <spillway/core/error.hpp>
+#include <spillway/plan/cost_model.hpp>
+#include <spillway/plan/deepcompile.hpp>
+#include <spillway/plan/detail/check_trace.hpp>
+#include <spillway/plan/detail/deepcompile_plan.hpp>
+#include <spillway/plan/detail/gaps.hpp>
+#include <spillway/plan/detail/joint.hpp>
+#include <spillway/plan/detail/schedule.hpp>
+#include <spillway/plan/detail/simulation.hpp>
+#include <spillway/plan/plan.hpp>
+#include <spillway/plan/timeline.hpp>
+#include <spillway/plan/trace.hpp>
+
+namespace spillway {
+
+enum class Strategy {
+  /// Plans retention, prefetch, fusion and write-back together, across the step boundary.
+  joint,
+  /// DeepCompile's passes, with the limit lowered until the plan is valid.
+  deepcompile,
+  /// No retention and no prefetch: the baseline.
+  demand
+};
+
+struct SchedulerOptions {
+  Strategy strategy = Strategy::joint;
+  DeepCompileOptions deepcompile{};
+};
+
+/// The same trace, budget, model and options always give the same plan. Calls are thread-safe if
+/// the model's are. A malformed trace gets `invalid_argument`, naming the field.
+template <CostModel Model = LatencyBandwidth>
+class PrefetchScheduler {
+ public:
+  /// With no model, each call derives one from its trace's link. Where the trace has no link, or
+  /// `Model` cannot be built from points, it uses `Model{}`.
+  PrefetchScheduler() = default;
+  explicit PrefetchScheduler(SchedulerOptions options) : options_(options) {}
+  explicit PrefetchScheduler(Model model, SchedulerOptions options = {})
+      : model_(std::move(model)), options_(options) {}
+
+  /// Whether it was given a model, and so has no use for a trace's link.
+  bool has_model() const noexcept { return model_.has_value(); }
+
+  /// `budget_bytes` may be `unlimited`. Throws `over_budget` below `least_budget(trace)`.
+  Plan plan(const Trace& trace, std::uint64_t budget_bytes) const {
+    detail::check_trace(trace);
+    detail::check_budget(trace, budget_bytes);
+    if (trace.ops.empty()) return {};
+    const Model model = model_for(trace);
+    return detail::with_prediction(trace, choose(trace, budget_bytes, model), model);
+  }
+
+  /// The smallest budget that has a plan.
+  std::uint64_t least_budget(const Trace& trace) const {
+    detail::check_trace(trace);
+    return detail::least_budget(trace);
+  }
+
+  /// The predicted step time at a budget. It costs as much as planning.
+  double step_seconds(const Trace& trace, std::uint64_t budget_bytes) const {
+    return plan(trace, budget_bytes).step_seconds();
+  }
+
+  /// One predicted step in the steady state. Throws `invalid_argument` if the plan is not valid for
+  /// the trace.
+  Timeline timeline(const Trace& trace, const Plan& plan) const {
+    detail::check_trace(trace);
+    const Model model = model_for(trace);
+    detail::Simulation simulation(trace, plan, model);
+    simulation.settle();
+    return simulation.record_step();
+  }
+
+ private:
+  Model model_for(const Trace& trace) const {
+    using Points = std::span<const LinkPoint>;
+    if (model_) return *model_;
+    if constexpr (std::constructible_from<Model, Points, Points>) {
+      if (!trace.link.empty()) return Model(Points(trace.link), Points(trace.write_link));
+    }
+    if constexpr (std::default_initializable<Model>) {
+      return Model{};
+    } else {
+      detail::fail(Errc::invalid_argument,
+                   "cannot plan: no cost model can be derived from the trace's link; measure the "
+                   "link, or give the scheduler a model");
+    }
+  }
+
+  Plan choose(const Trace& trace, std::uint64_t budget_bytes, const Model& model) const {
+    const detail::GapProblem problem = detail::make_gap_problem(trace, budget_bytes);
+    if (options_.strategy == Strategy::demand) {
+      return to_plan(problem, make_demand_schedule(problem, empty_gaps(problem)), false);
+    }
+    if (options_.strategy == Strategy::deepcompile) {
+      return detail::DeepCompilePlanner(trace, problem, budget_bytes, model, options_.deepcompile)
+          .plan();
+    }
+    if (auto everything = keep_everything(problem)) return *std::move(everything);
+    return detail::plan_jointly(trace, problem, model);
+  }
+
+  std::optional<Model> model_;
+  SchedulerOptions options_;
+};
+
+}  // namespace spillway
