@@ -1,8 +1,11 @@
 #include <array>
+#include <cmath>
 #include <vector>
 
 #include <spillway/core/eigen.hpp>
+#include <spillway/core/extent_set.hpp>
 #include <spillway/core/pages.hpp>
+#include <spillway/core/reduce.hpp>
 
 #include "support/test.hpp"
 
@@ -75,4 +78,46 @@ TEST_CASE("pages are aligned zeros, and a refusal is an Error") {
   CHECK(detail::is_aligned(pages.bytes().data(), 2_MiB));
   CHECK(pages.bytes().back() == std::byte{0});
   check_error(Errc::over_budget, [] { return detail::Pages(unlimited - 1); }, "refused");
+}
+
+TEMPLATE_TEST_CASE("16-bit floats convert as Eigen's do", "", detail::F16, detail::Bf16) {
+  using Peer =
+      std::conditional_t<std::is_same_v<TestType, detail::F16>, Eigen::half, Eigen::bfloat16>;
+  int wrong = 0;
+  for (std::uint32_t high = 0; high <= 0xFFFF; ++high) {
+    const auto bits = static_cast<std::uint16_t>(high);
+    const auto expected = static_cast<float>(Eigen::numext::bit_cast<Peer>(bits));
+    const float widened = TestType{bits}.to_float();
+    wrong += std::isnan(expected) ? !std::isnan(widened) : widened != expected;
+    for (const std::uint32_t low :
+         {0x0U, 0x1U, 0xFFFU, 0x1000U, 0x1001U, 0x3000U, 0x8000U, 0xF000U}) {
+      const auto value = std::bit_cast<float>(high << 16 | low);
+      const TestType narrowed = TestType::from(value);
+      wrong += std::isnan(value)
+                   ? !std::isnan(narrowed.to_float())
+                   : narrowed.bits != Eigen::numext::bit_cast<std::uint16_t>(Peer(value));
+    }
+  }
+  CHECK(wrong == 0);
+}
+
+TEST_CASE("elements are added to the last, and integers wrap") {
+  std::vector<std::int8_t> total(35, 127);
+  const std::vector<std::int8_t> term(35, 2);
+  CHECK(detail::add_elements(DType::i8, std::as_writable_bytes(std::span(total)),
+                             std::as_bytes(std::span(term))));
+  CHECK(total == std::vector<std::int8_t>(35, -127));
+  CHECK_FALSE(detail::add_elements(DType::f4, {}, {}));
+}
+
+TEST_CASE("extents merge with their neighbours and are found by size") {
+  using detail::Extent;
+  detail::ExtentSet set;
+  for (const Extent extent : {Extent{0, 10}, {20, 10}, {50, 5}, {10, 10}}) set.insert(extent);
+  CHECK(set.largest() == Extent{0, 30});
+  CHECK(set.best_fit(5) == Extent{50, 5});
+  CHECK(set.best_fit(31) == Extent{});
+  CHECK(set.take(set.best_fit(6), 28) == Extent{0, 28});
+  CHECK(set.smallest() == Extent{28, 2});
+  CHECK(set.total_bytes() == 7);
 }

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <type_traits>
+
+#include <spillway/core/dtype.hpp>
+#include <spillway/core/half.hpp>
+
+namespace spillway {
+
+/// How the values of several ranks combine.
+enum class ReduceOp { sum, avg, max, min };
+
+namespace detail {
+
+/// Calls `visit` with a value of the C++ type that holds `dtype`. Returns false if it is not a type
+/// with arithmetic.
+template <class Visit>
+bool visit_arithmetic(const DType& dtype, Visit&& visit) {
+  const auto as = [&](const DType& candidate, auto value) {
+    return dtype == candidate && (visit(value), true);
+  };
+  return as(DType::f32, float{}) || as(DType::bf16, Bf16{}) || as(DType::f16, F16{}) ||
+         as(DType::f64, double{}) || as(DType::i64, std::int64_t{}) ||
+         as(DType::i32, std::int32_t{}) || as(DType::i16, std::int16_t{}) ||
+         as(DType::i8, std::int8_t{}) || as(DType::u64, std::uint64_t{}) ||
+         as(DType::u32, std::uint32_t{}) || as(DType::u16, std::uint16_t{}) ||
+         as(DType::u8, std::uint8_t{});
+}
+
+/// Integers wrap round, and 16-bit floats are added as floats.
+template <class T>
+constexpr T sum_of(T a, T b) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return a + b;
+  } else if constexpr (std::is_integral_v<T>) {
+    using Unsigned = std::make_unsigned_t<T>;
+    return static_cast<T>(static_cast<Unsigned>(a) + static_cast<Unsigned>(b));
+  } else {
+    return T::from(a.to_float() + b.to_float());
+  }
+}
+
+/// `total = combine(total, term)` for each element. The spans have one size and need no alignment.
+template <class T, class Combine>
+void combine_elements(std::span<std::byte> total, std::span<const std::byte> term,
+                      Combine combine) {
+  // Whole blocks in local arrays vectorise at -O2, which does not version loops for aliasing.
+  const auto run = [&]<std::size_t Count>(std::size_t at) {
+    for (T a[Count], b[Count]; at + sizeof a <= total.size(); at += sizeof a) {
+      std::memcpy(a, total.data() + at, sizeof a);
+      std::memcpy(b, term.data() + at, sizeof b);
+      for (std::size_t i = 0; i < Count; ++i) a[i] = combine(a[i], b[i]);
+      std::memcpy(total.data() + at, a, sizeof a);
+    }
+    return at;
+  };
+  run.template operator()<1>(run.template operator()<32 / sizeof(T)>(0));
+}
+
+/// Adds `term` to `total`. Returns false if `dtype` has no arithmetic.
+inline bool add_elements(const DType& dtype, std::span<std::byte> total,
+                         std::span<const std::byte> term) {
+  return visit_arithmetic(dtype, [&]<class T>(T) {
+    combine_elements<T>(total, term, [](T a, T b) { return sum_of(a, b); });
+  });
+}
+
+}  // namespace detail
+}  // namespace spillway
