@@ -1,0 +1,1 @@
+test('safetensors', executable('test-safetensors', 'safetensors_test.cpp', dependencies: test_dep))
