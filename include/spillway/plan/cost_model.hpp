@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -54,6 +53,20 @@ inline void check_link(std::span<const LinkPoint> points, std::string_view field
            points[i - 1].bytes, "; sort the points in strictly increasing order of bytes");
     }
   }
+}
+
+[[noreturn]] inline void refuse_cost(double seconds, std::uint64_t bytes) {
+  fail(Errc::invalid_argument, "the cost model gives ", seconds, " seconds for ", bytes,
+       " bytes; it must give a finite time of 0 or more");
+}
+
+/// Asks a model, which may be the user's, and holds it to its contract.
+template <CostModel Model>
+inline double transfer_seconds(const Model& model, std::uint64_t bytes, Direction direction) {
+  if (bytes == 0) return 0;
+  const double seconds = model.seconds(Transfer{bytes, direction});
+  if (!(seconds >= 0 && seconds <= std::numeric_limits<double>::max())) refuse_cost(seconds, bytes);
+  return seconds;
 }
 
 /// The weight that makes a fit minimise relative error, so that small transfers count too.

@@ -36,6 +36,8 @@ enum class Strategy {
 struct SchedulerOptions {
   Strategy strategy = Strategy::joint;
   DeepCompileOptions deepcompile{};
+  /// Scales the joint search, and so its time: from 0 to 1000.
+  double effort = 1;
 };
 
 /// The same trace, budget, model and options always give the same plan. Calls are thread-safe if
@@ -55,11 +57,15 @@ class PrefetchScheduler {
 
   /// `budget_bytes` may be `unlimited`. Throws `over_budget` below `least_budget(trace)`.
   Plan plan(const Trace& trace, std::uint64_t budget_bytes) const {
+    if (!(options_.effort >= 0 && options_.effort <= 1000)) {
+      detail::fail(Errc::invalid_argument, "SchedulerOptions::effort is ", options_.effort,
+                   "; it must lie between 0 and 1000");
+    }
     detail::check_trace(trace);
     detail::check_budget(trace, budget_bytes);
     if (trace.ops.empty()) return {};
     const Model model = model_for(trace);
-    return detail::with_prediction(trace, choose(trace, budget_bytes, model), model);
+    return detail::planning::with_prediction(trace, choose(trace, budget_bytes, model), model);
   }
 
   /// The smallest budget that has a plan.
@@ -78,7 +84,7 @@ class PrefetchScheduler {
   Timeline timeline(const Trace& trace, const Plan& plan) const {
     detail::check_trace(trace);
     const Model model = model_for(trace);
-    detail::Simulation simulation(trace, plan, model);
+    detail::planning::Simulation simulation(trace, plan, model);
     simulation.settle();
     return simulation.record_step();
   }
@@ -100,16 +106,18 @@ class PrefetchScheduler {
   }
 
   Plan choose(const Trace& trace, std::uint64_t budget_bytes, const Model& model) const {
-    const detail::GapProblem problem = detail::make_gap_problem(trace, budget_bytes);
+    const detail::planning::GapProblem problem =
+        detail::planning::make_gap_problem(trace, budget_bytes);
     if (options_.strategy == Strategy::demand) {
       return to_plan(problem, make_demand_schedule(problem, empty_gaps(problem)), false);
     }
     if (options_.strategy == Strategy::deepcompile) {
-      return detail::DeepCompilePlanner(trace, problem, budget_bytes, model, options_.deepcompile)
+      return detail::planning::DeepCompilePlanner(trace, problem, budget_bytes, model,
+                                                  options_.deepcompile)
           .plan();
     }
     if (auto everything = keep_everything(problem)) return *std::move(everything);
-    return detail::plan_jointly(trace, problem, model);
+    return detail::planning::JointSearch(problem, model).plan(options_.effort);
   }
 
   std::optional<Model> model_;

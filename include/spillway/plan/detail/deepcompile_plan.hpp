@@ -14,7 +14,7 @@
 #include <spillway/plan/detail/schedule.hpp>
 #include <spillway/plan/detail/simulation.hpp>
 
-namespace spillway::detail {
+namespace spillway::detail::planning {
 
 template <CostModel Model>
 class DeepCompilePlanner {
@@ -183,4 +183,4 @@ class DeepCompilePlanner {
   Position backward_ = 0;
 };
 
-}  // namespace spillway::detail
+}  // namespace spillway::detail::planning

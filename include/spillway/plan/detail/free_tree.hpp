@@ -8,7 +8,7 @@
 
 #include <spillway/plan/detail/gaps.hpp>
 
-namespace spillway::detail {
+namespace spillway::detail::planning {
 
 /// The free memory at each op, with range subtraction and range minimum in logarithmic time.
 class FreeTree {
@@ -40,13 +40,25 @@ class FreeTree {
 
   /// Subtracts `bytes` over the range if that leaves at least `reserve` at each of its ops.
   bool take(Position begin, Position end, std::int64_t bytes, std::int64_t reserve = 0) {
-    if (above_[1] < bytes + reserve && least(begin, end) < bytes + reserve) return false;
+    const std::int64_t needed = bytes + reserve;
+    if (tightest_bytes_ < needed && covers(begin, end, tightest_op_, ops_)) return false;
+    if (above_[1] < needed && least(begin, end) < needed) {
+      if (above_[1] < tightest_bytes_) find_tightest();
+      return false;
+    }
     subtract(begin, end, bytes);
     return true;
   }
 
  private:
   static constexpr std::int64_t plenty = std::numeric_limits<std::int64_t>::max() / 4;
+
+  void find_tightest() {
+    std::size_t node = 1;
+    while (node < leaves_) node = above_[2 * node] == 0 ? 2 * node : 2 * node + 1;
+    tightest_op_ = static_cast<Position>(node - leaves_ - 1);
+    tightest_bytes_ = above_[1];
+  }
 
   void lift(std::size_t node) {
     const std::int64_t common = std::min(above_[2 * node], above_[2 * node + 1]);
@@ -87,6 +99,9 @@ class FreeTree {
   std::size_t leaves_ = 2;
   /// How far each node's minimum lies above its parent's. The root holds the minimum itself.
   std::vector<std::int64_t> above_;
+  /// The op that had least free when last looked for. It refuses most long ranges at once.
+  Position tightest_op_ = 0;
+  std::int64_t tightest_bytes_ = plenty;
 };
 
-}  // namespace spillway::detail
+}  // namespace spillway::detail::planning

@@ -11,11 +11,18 @@
 #include <spillway/plan/detail/check_trace.hpp>
 #include <spillway/plan/trace.hpp>
 
-namespace spillway::detail {
+namespace spillway::detail::planning {
 
 /// Op `i` of this step, or the boundary just before it. The step repeats, so -1 is the last op of
 /// the step before.
 using Position = std::int32_t;
+
+/// Whether ops `begin` to `end - 1` include `op` of any step, where -ops <= begin <= end < ops and
+/// -1 <= op < ops.
+inline bool covers(Position begin, Position end, Position op, Position ops) {
+  const Position at = op >= end ? op - ops : op;
+  return at >= begin && at < end;
+}
 
 /// An array with one value for each op of a step, indexed by positions up to one step before or
 /// after it.
@@ -28,9 +35,11 @@ class PerOp {
 
   Value& operator[](Position at) { return values_[wrap(at)]; }
   const Value& operator[](Position at) const { return values_[wrap(at)]; }
+  /// Quicker, for 0 <= at < size().
+  Value& in_step(Position at) { return values_[static_cast<std::size_t>(at)]; }
+  const Value& in_step(Position at) const { return values_[static_cast<std::size_t>(at)]; }
   Position size() const { return ops_; }
   const std::vector<Value>& values() const { return values_; }
-  void fill(Value value) { std::fill(values_.begin(), values_.end(), value); }
 
  private:
   std::size_t wrap(Position at) const {
@@ -55,7 +64,7 @@ class Occupancy {
 
   void subtract_from(PerOp<std::int64_t>& free_bytes) const {
     std::int64_t held = across_;
-    for (Position i = 0; i < steps_.size(); ++i) free_bytes[i] -= held += steps_[i];
+    for (Position i = 0; i < steps_.size(); ++i) free_bytes.in_step(i) -= held += steps_.in_step(i);
   }
 
  private:
@@ -102,12 +111,14 @@ struct GapProblem {
 inline GapSet dirty_gaps(const GapProblem& problem, const GapSet& kept) {
   GapSet dirty(problem.gaps.size());
   std::vector<std::uint8_t> carried(problem.tensors);
+  const auto visit = [&](std::size_t g) {
+    const Gap& gap = problem.gaps[g];
+    const bool is_dirty = gap.modified | (carried[gap.tensor] != 0);
+    dirty[g] = is_dirty;
+    carried[gap.tensor] = is_dirty & (kept[g] != 0) & !gap.discarded;
+  };
   for (int lap = 0; lap < 2; ++lap) {  // The second sees what the step before left dirty.
-    for (std::size_t g = 0; g < dirty.size(); ++g) {
-      const Gap& gap = problem.gaps[g];
-      dirty[g] = gap.modified || carried[gap.tensor];
-      carried[gap.tensor] = dirty[g] && kept[g] && !gap.discarded;
-    }
+    for (std::size_t g = 0; g < dirty.size(); ++g) visit(g);
   }
   return dirty;
 }
@@ -196,4 +207,4 @@ inline PerOp<std::int64_t> free_beside(const GapProblem& problem, const GapSet& 
   return free_bytes;
 }
 
-}  // namespace spillway::detail
+}  // namespace spillway::detail::planning

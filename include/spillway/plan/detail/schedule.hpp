@@ -12,7 +12,7 @@
 #include <spillway/plan/detail/gaps.hpp>
 #include <spillway/plan/plan.hpp>
 
-namespace spillway::detail {
+namespace spillway::detail::planning {
 
 /// Positions are those of the gap, so they may be negative.
 struct Fetch {
@@ -37,10 +37,18 @@ struct Schedule {
   std::vector<Write> writes;
 };
 
-/// Writes the dirty gaps that are not kept. At each op, those not yet released take at most `share`
-/// of the free memory, and the oldest is released first.
+/// How long a tensor that is being written may hold its memory.
+struct WriteBehind {
+  /// At each op, such tensors take at most this share of the free memory.
+  double share = 0.5;
+  /// The last boundary for each gap's release, or empty.
+  std::vector<Position> limits{};
+};
+
+/// Writes the dirty gaps that are not kept. The oldest write is released first.
 inline std::vector<Write> place_writes(const GapProblem& problem, const GapSet& kept,
-                                       const PerOp<std::int64_t>& free_bytes, double share) {
+                                       const PerOp<std::int64_t>& free_bytes,
+                                       const WriteBehind& behind) {
   std::vector<Write> writes;
   if (problem.write_order.empty()) return writes;
   const GapSet dirty = dirty_gaps(problem, kept);
@@ -51,7 +59,7 @@ inline std::vector<Write> place_writes(const GapProblem& problem, const GapSet& 
     starting[problem.gaps[g].begin] += problem.gaps[g].bytes;
   }
   const auto allowed = [&](Position at) {
-    const auto part = static_cast<std::int64_t>(share * static_cast<double>(free_bytes[at]));
+    const auto part = static_cast<std::int64_t>(behind.share * static_cast<double>(free_bytes[at]));
     return std::min(part, free_bytes[at]);
   };
   Position at = 0;
@@ -59,10 +67,11 @@ inline std::vector<Write> place_writes(const GapProblem& problem, const GapSet& 
   for (Write& write : writes) {
     const Gap& gap = problem.gaps[write.gap];
     const Position shift = gap.begin < 0 ? problem.ops : 0;
-    while (at < gap.begin + shift || (at < gap.keep_end + shift && pending <= allowed(at))) {
+    const Position limit = behind.limits.empty() ? gap.keep_end : behind.limits[write.gap];
+    while (at < gap.begin + shift || (at < limit + shift && pending <= allowed(at))) {
       pending += starting[++at];
     }
-    write.release = std::min(at - shift, gap.keep_end);
+    write.release = std::min(at - shift, limit);
     pending -= gap.bytes;
   }
   return writes;
@@ -156,12 +165,12 @@ inline void delay_early_fetches(const GapProblem& problem, Schedule& schedule) {
 }
 
 /// The unfused schedule for `kept`, to which it adds the gaps that cost nothing more to keep.
-inline Schedule make_schedule(const GapProblem& problem, GapSet kept, double write_share) {
-  constexpr int max_rounds = 4;  // Each round's keeping frees memory, which may allow more.
+inline Schedule make_schedule(const GapProblem& problem, GapSet kept, const WriteBehind& behind) {
+  constexpr int max_rounds = 3;  // Each round's keeping frees memory, which may allow more.
   Schedule schedule{std::move(kept), {}, {}};
   for (int round = 1;; ++round) {
     PerOp<std::int64_t> free_bytes = free_beside(problem, schedule.kept);
-    schedule.writes = place_writes(problem, schedule.kept, free_bytes, write_share);
+    schedule.writes = place_writes(problem, schedule.kept, free_bytes, behind);
     subtract_writes(problem, schedule.writes, free_bytes);
     schedule.fetches = place_fetches(problem, schedule.kept, std::move(free_bytes));
     if (round == max_rounds) break;
@@ -175,7 +184,7 @@ inline Schedule make_schedule(const GapProblem& problem, GapSet kept, double wri
 inline Schedule make_demand_schedule(const GapProblem& problem, GapSet kept) {
   const PerOp<std::int64_t> nothing(problem.ops);
   Schedule schedule{std::move(kept), {}, {}};
-  schedule.writes = place_writes(problem, schedule.kept, nothing, 0);
+  schedule.writes = place_writes(problem, schedule.kept, nothing, {});
   schedule.fetches = place_fetches(problem, schedule.kept, nothing);
   return schedule;
 }
@@ -228,4 +237,4 @@ inline Plan to_plan(const GapProblem& problem, const Schedule& schedule, bool ac
   return {std::move(resident), std::move(actions)};
 }
 
-}  // namespace spillway::detail
+}  // namespace spillway::detail::planning

@@ -15,19 +15,7 @@
 #include <spillway/plan/timeline.hpp>
 #include <spillway/plan/trace.hpp>
 
-namespace spillway::detail {
-
-/// Asks a model, which may be the user's, and holds it to its contract.
-template <CostModel Model>
-double transfer_seconds(const Model& model, std::uint64_t bytes, Direction direction) {
-  if (bytes == 0) return 0;
-  const double seconds = model.seconds(Transfer{bytes, direction});
-  if (!(seconds >= 0) || std::isinf(seconds)) {
-    fail(Errc::invalid_argument, "the cost model gives ", seconds, " seconds for ", bytes,
-         " bytes; it must give a finite time of 0 or more");
-  }
-  return seconds;
-}
+namespace spillway::detail::planning {
 
 template <CostModel Model>
 class Simulation {
@@ -266,4 +254,4 @@ Plan with_prediction(const Trace& trace, const Plan& plan, const Model& model) {
   return {plan.resident(), plan.actions(), seconds, simulation.peak_bytes()};
 }
 
-}  // namespace spillway::detail
+}  // namespace spillway::detail::planning
