@@ -36,7 +36,19 @@ if get_option('examples') or get_option('tests')
       spillway_dep,
       dependency('eigen3', include_type: 'system'),
       dependency('nlohmann_json', include_type: 'system'),
+      dependency('boost', include_type: 'system'),
+      dependency('range-v3', include_type: 'system'),
     ],
+  )
+
+  # The C API only. meson's own 'mpi' would link the old C++ bindings, so it comes last.
+  mpi_dep = dependency(
+    'mpi-c',
+    'ompi-c',
+    'mpich',
+    'mpi',
+    required: get_option('mpi'),
+    include_type: 'system',
   )
   subdir('examples')
 endif

@@ -18,12 +18,48 @@ test_dep = declare_dependency(
   dependencies: [examples_dep, catch2_dep],
 )
 
+# Tests that use support/ranks.hpp add [name, program, ranks] to rank_tests, which runs their [ranks]
+# cases under mpirun, or on one process in a build without MPI.
+rank_tests = []
+ranks_test_dep = test_dep
+if mpi_dep.found()
+  ranks_test_dep = declare_dependency(
+    compile_args: '-DSPILLWAY_TEST_WITH_MPI',
+    dependencies: [test_dep, mpi_dep],
+  )
+  mpirun = find_program('mpirun')
+  mpirun_flags = []
+  if run_command(mpirun, '--version', check: false).stdout().contains('Open MPI')
+    mpirun_flags = '--oversubscribe --allow-run-as-root --mca pml ob1 --mca btl self,vader'.split()
+    mpirun_flags += '--mca oob_tcp_if_include lo --mca odls_base_sigkill_timeout 0'.split()
+  endif
+  mpi_test_kwargs = {'suite': 'mpi', 'timeout': 240, 'env': {'LSAN_OPTIONS': 'detect_leaks=0'}}
+endif
+
 subdir('core')
 subdir('accel')
 subdir('io')
+subdir('comm')
 subdir('plan')
 subdir('swap')
+subdir('shard')
+subdir('tree')
 subdir('store')
 subdir('checkpoint')
 subdir('gpt2')
 subdir('bench')
+subdir('bench/shard')
+
+foreach entry : rank_tests
+  if mpi_dep.found()
+    test(
+      entry[0] + '-ranks',
+      mpirun,
+      args: [mpirun_flags, '-n', entry[2].to_string(), entry[1], '[ranks]'],
+      is_parallel: false,
+      kwargs: mpi_test_kwargs,
+    )
+  else
+    test(entry[0] + '-ranks', entry[1], args: '[ranks]')
+  endif
+endforeach

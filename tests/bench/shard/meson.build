@@ -1,0 +1,13 @@
+if mpi_dep.found()
+  benchmark(
+    'collectives',
+    mpirun,
+    args: [
+      mpirun_flags,
+      '-n',
+      '2',
+      executable('bench-collectives', 'collectives.cpp', dependencies: [spillway_dep, mpi_dep]),
+    ],
+    kwargs: mpi_test_kwargs,
+  )
+endif
