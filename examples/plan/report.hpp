@@ -59,7 +59,8 @@ polyline { fill: none; stroke: var(--ink); stroke-width: 2; stroke-linejoin: rou
 .joint, .memory { --ink: #0072b2 } .deepcompile { --ink: #e69f00 } .demand { --ink: #cc79a7 }
 .compute { --ink: #009e73 } .stall { --ink: #f6c9b0 } .budget { --ink: #1f2328 }
 .grid { --ink: #e4e7eb } polyline.grid, polyline.budget, polyline.compute { stroke-width: 1 }
-polyline.budget, polyline.compute { stroke-dasharray: 5 3 } polyline.memory { stroke-width: 1.2 }
+polyline.budget, polyline.compute { stroke-dasharray: 5 3 }
+polyline.memory, polyline.needed { stroke-width: 1.2 } .needed { --ink: #6e7781 }
 polyline.stall { fill: var(--ink); stroke: none }
 table { border-collapse: collapse; width: 100% }
 th, td { padding: 3px 8px; border-bottom: 1px solid #e4e7eb; text-align: right; white-space: nowrap }
@@ -146,6 +147,76 @@ inline std::string budget_chart(const Subject& subject) {
   return chart.html("Step time against budget");
 }
 
+/// A long step is drawn in this many columns.
+inline constexpr std::size_t columns = 220;
+
+inline std::size_t column_of(double seconds, double end) {
+  return end > 0 ? std::min(columns - 1, static_cast<std::size_t>(seconds / end * columns)) : 0;
+}
+
+inline double column_start(std::size_t column, double end) {
+  return static_cast<double>(column) * end / columns;
+}
+
+/// An outline that reaches `full` in a column that is all stall.
+inline std::vector<Point> stall_outline(const spillway::Timeline& timeline, double end,
+                                        double full) {
+  std::array<double, columns> stalled{};
+  for (const spillway::TimelineSpan& span : timeline.spans) {
+    if (span.kind != SpanKind::stall) continue;
+    const std::size_t last = column_of(span.end_seconds, end);
+    for (std::size_t i = column_of(span.start_seconds, end); i <= last; ++i) {
+      const double seconds = std::min(span.end_seconds, column_start(i + 1, end)) -
+                             std::max(span.start_seconds, column_start(i, end));
+      stalled[i] += seconds / column_start(1, end);
+    }
+  }
+  std::vector<Point> points{{0, 0}};
+  for (std::size_t i = 0; i < columns; ++i) {
+    points.push_back({column_start(i, end), full * stalled[i]});
+    points.push_back({column_start(i + 1, end), full * stalled[i]});
+  }
+  points.push_back({end, 0});
+  return points;
+}
+
+/// A staircase that keeps the lowest and highest value of each column.
+inline std::vector<Point> memory_outline(const std::vector<spillway::MemorySample>& samples,
+                                         double end) {
+  std::vector<Point> points;
+  double level = samples.empty() ? 0 : static_cast<double>(samples.front().bytes);
+  auto sample = samples.begin();
+  for (std::size_t i = 0; i < columns; ++i) {
+    const double first = level;
+    double low = level;
+    double high = level;
+    for (; sample != samples.end() && column_of(sample->seconds, end) <= i; ++sample) {
+      level = static_cast<double>(sample->bytes);
+      low = std::min(low, level);
+      high = std::max(high, level);
+    }
+    if (i > 0 && low == high) continue;
+    for (const double bytes : {first, low, high, level})
+      points.push_back({column_start(i, end), bytes});
+  }
+  points.push_back({end, level});
+  return points;
+}
+
+/// What each op cannot run without: its own memory and its tensors.
+inline std::vector<spillway::MemorySample> needed_memory(const spillway::Trace& trace,
+                                                         const spillway::Timeline& timeline) {
+  std::vector<spillway::MemorySample> samples = timeline.memory;
+  for (std::size_t i = 0; i < samples.size(); ++i) {
+    const spillway::TraceOp& op = trace.ops[i];
+    samples[i].bytes = op.peak_bytes;
+    for (const auto* list : {&op.reads, &op.updates, &op.overwrites}) {
+      for (const std::uint32_t tensor : *list) samples[i].bytes += trace.tensors[tensor].bytes;
+    }
+  }
+  return samples;
+}
+
 inline std::string memory_chart(const Subject& subject, const spillway::Timeline& timeline) {
   double end = 0;
   for (const spillway::TimelineSpan& span : timeline.spans) {
@@ -157,43 +228,12 @@ inline std::string memory_chart(const Subject& subject, const spillway::Timeline
   const double top = 1.05 * (budget <= 2 * peak ? budget : peak);
   Chart chart({"time in the step", end, time_unit(end)}, {"memory", top, byte_unit(top)});
 
-  // A long trace is drawn by columns, each with its share of stall and its range of memory.
-  constexpr std::size_t columns = 220;
-  const double width = (end > 0 ? end : 1) / columns;
-  const auto column_of = [&](double seconds) {
-    return std::min(columns - 1, static_cast<std::size_t>(seconds / width));
-  };
-  const auto edge = [&](std::size_t column) { return static_cast<double>(column) * width; };
-  std::array<double, columns> stalled{};
-  for (const spillway::TimelineSpan& span : timeline.spans) {
-    if (span.kind != SpanKind::stall) continue;
-    for (std::size_t i = column_of(span.start_seconds); i <= column_of(span.end_seconds); ++i) {
-      stalled[i] += std::min(span.end_seconds, edge(i + 1)) - std::max(span.start_seconds, edge(i));
-    }
-  }
-  std::vector<Point> stalls{{0, 0}};
-  std::vector<Point> memory;
-  auto sample = timeline.memory.begin();
-  double level = timeline.memory.empty() ? 0 : static_cast<double>(sample->bytes);
-  for (std::size_t i = 0; i < columns && end > 0; ++i) {
-    const double height = top / 1.05 * stalled[i] / width;
-    stalls.insert(stalls.end(), {{edge(i), height}, {edge(i + 1), height}});
-    const double first = level;
-    double low = level;
-    double high = level;
-    for (; sample != timeline.memory.end() && column_of(sample->seconds) <= i; ++sample) {
-      level = static_cast<double>(sample->bytes);
-      low = std::min(low, level);
-      high = std::max(high, level);
-    }
-    for (const double bytes : {first, low, high, level}) memory.push_back({edge(i), bytes});
-  }
-  stalls.push_back({end, 0});
-  memory.push_back({end, level});
-  chart.line("stall", stalls);
-  chart.line("memory", memory);
-  chart.legend("memory", "memory in use");
-  chart.legend("stall", "stall (full height is all the time)");
+  chart.line("stall", stall_outline(timeline, end, top / 1.05));
+  chart.line("needed", memory_outline(needed_memory(subject.trace, timeline), end));
+  chart.line("memory", memory_outline(timeline.memory, end));
+  chart.legend("memory", "in use");
+  chart.legend("needed", "needed by the op");
+  chart.legend("stall", "share of time stalled");
   if (budget <= top) {
     chart.line("budget", {{0, budget}, {end, budget}});
     chart.legend("budget", "budget");
@@ -220,8 +260,8 @@ inline std::string stall_table(const spillway::Timeline& timeline) {
   if (total <= 0) return html + "<p>None: every tensor is there when it is needed.</p>\n";
 
   std::vector<std::pair<std::string_view, Stalls>> worst(by_name.begin(), by_name.end());
-  std::stable_sort(worst.begin(), worst.end(), [](const auto& a, const auto& b) {
-    return a.second.seconds > b.second.seconds;
+  std::sort(worst.begin(), worst.end(), [](const auto& a, const auto& b) {
+    return std::pair(-a.second.seconds, a.first) < std::pair(-b.second.seconds, b.first);
   });
   worst.resize(std::min(rows, worst.size()));
   html += "<table><tr><th>tensor<th>size<th>waits<th>stall<th>share of all stall\n";

@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include <spillway/plan/cost_model.hpp>
@@ -113,10 +113,10 @@ class BruteForce {
     }
     std::vector<Absence> fetched = absences_;
     std::erase_if(fetched, [](const Absence& absence) { return absence.fetch == 0; });
-    std::stable_sort(fetched.begin(), fetched.end(), [&](const Absence& a, const Absence& b) {
-      return std::pair(a.fetch % ops_, a.next_use - a.fetch) <
-             std::pair(b.fetch % ops_, b.next_use - b.fetch);
-    });
+    const auto key = [&](const Absence& absence) {
+      return std::tuple(absence.fetch % ops_, absence.next_use - absence.fetch, absence.tensor);
+    };
+    std::sort(fetched.begin(), fetched.end(), [&](auto& a, auto& b) { return key(a) < key(b); });
     for (std::uint32_t op = 0; op < ops_; ++op) actions[op].before_op = op;
     fuse(resident, actions, fetched, 0);
   }

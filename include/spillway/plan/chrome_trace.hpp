@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <spillway/core/error.hpp>
@@ -39,17 +40,16 @@ inline void append_events(std::string& text, const Timeline& timeline, std::stri
   };
   event('M', "process_name", ", \"args\": {\"name\": ", json_string(title), '}');
 
-  std::vector<const TimelineSpan*> spans;
+  std::vector<std::pair<std::int64_t, const TimelineSpan*>> spans;
   spans.reserve(timeline.spans.size());
-  for (const TimelineSpan& span : timeline.spans) spans.push_back(&span);
-  std::stable_sort(spans.begin(), spans.end(), [](const auto* a, const auto* b) {
-    return to_nanoseconds(a->start_seconds) < to_nanoseconds(b->start_seconds);
-  });
+  for (const TimelineSpan& span : timeline.spans) {
+    spans.emplace_back(to_nanoseconds(span.start_seconds), &span);
+  }
+  std::sort(spans.begin(), spans.end());
   // Viewers drop spans that overlap on one track, so each kind gets as many tracks as it needs.
   std::array<std::vector<std::int64_t>, kinds.size()> track_ends;
-  for (const TimelineSpan* span : spans) {
+  for (const auto& [start, span] : spans) {
     const auto kind = static_cast<std::size_t>(span->kind);
-    const std::int64_t start = to_nanoseconds(span->start_seconds);
     const std::int64_t end = std::max(start, to_nanoseconds(span->end_seconds));
     std::vector<std::int64_t>& ends = track_ends.at(kind);
     std::size_t track = 0;

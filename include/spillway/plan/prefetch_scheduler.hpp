@@ -35,7 +35,8 @@ enum class Strategy {
 
 struct SchedulerOptions {
   Strategy strategy = Strategy::joint;
-  DeepCompileOptions deepcompile{};
+  /// The margin is 0 here, because a budget is memory that the plan may fill.
+  DeepCompileOptions deepcompile{.margin = 0};
   /// Scales the joint search, and so its time: from 0 to 1000.
   double effort = 1;
 };
@@ -79,8 +80,8 @@ class PrefetchScheduler {
     return plan(trace, budget_bytes).step_seconds();
   }
 
-  /// One predicted step in the steady state. Throws `invalid_argument` if the plan is not valid for
-  /// the trace.
+  /// One predicted step in the steady state, with one memory sample for each op. Throws
+  /// `invalid_argument` if the plan is not valid for the trace.
   Timeline timeline(const Trace& trace, const Plan& plan) const {
     detail::check_trace(trace);
     const Model model = model_for(trace);

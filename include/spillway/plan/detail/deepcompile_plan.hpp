@@ -60,15 +60,18 @@ class DeepCompilePlanner {
   /// A tensor is held from its first use in a graph to its last. Where that does not fit, it is
   /// gathered again for each run of uses.
   GapSet kept_within_graphs() const {
-    GapSet kept = empty_gaps(problem_);
+    GapSet within_runs = empty_gaps(problem_);
+    GapSet kept(within_runs.size());
     for (std::size_t g = 0; g < kept.size(); ++g) {
       const Gap& gap = problem_.gaps[g];
-      kept[g] |= gap.begin > 0 && (gap.begin <= backward_) == (gap.end < backward_);
+      const bool one_graph = gap.begin > 0 && (gap.begin <= backward_) == (gap.end < backward_);
+      if (!one_graph && gap.refetch && gap.bytes > 0) within_runs[g] = 0;
+      kept[g] = one_graph || within_runs[g];
     }
     const PerOp<std::int64_t> free_bytes = free_beside(problem_, kept);
     const bool fits =
         *std::min_element(free_bytes.values().begin(), free_bytes.values().end()) >= 0;
-    return fits ? kept : empty_gaps(problem_);
+    return fits ? kept : within_runs;
   }
 
   Graph make_graph(const Schedule& gathers, Position first_op, Position end_op) const {

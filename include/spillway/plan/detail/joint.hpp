@@ -50,8 +50,9 @@ class JointSearch {
   Plan plan(double effort) && {
     // Small traces get hundreds of trials, and large ones little more than the search for a
     // reserve.
-    const double size = problem_.ops + static_cast<double>(problem_.gaps.size());
-    const double trials = effort * std::min(1.2e6 / size + 32, 400.0);
+    const double size =
+        problem_.ops + static_cast<double>(problem_.gaps.size() + problem_.write_order.size());
+    const double trials = effort * std::min(1.2e6 / size + 26, 400.0);
     trials_left_ = static_cast<std::int64_t>(trials);
     search();
     if (stall_free()) {
@@ -139,6 +140,7 @@ class JointSearch {
     return fastest;
   }
 
+  /// Tries the regular patterns, then changes the best of them at random while trials are left.
   void search() {
     const Trial bare = attempt(empty_gaps(problem_), {}, {});
     if (bare.timing.jobs.empty()) return;
@@ -147,6 +149,7 @@ class JointSearch {
     for (const double weight : {0.01, 0.05, 0.8}) {
       if (!finished()) attempt(best_.schedule.kept, {weight, best_.fusion.link_free}, best_.behind);
     }
+    // Growing from nothing finds the reserve that each op needs, where no single one suits all.
     for (const std::size_t order : {0U, 2U}) {
       if (trials_left_ >= 32) grow(bare, orders_[order], 0.2, 8);
     }
@@ -159,6 +162,7 @@ class JointSearch {
 
   /// Tries reserves for transfers on a geometric grid, then other orders, then finer steps.
   void search_reserves() {
+    // With few trials, one for each reserve must do.
     const int polish = trials_left_ >= 64 ? 1 : 0;
     double least = std::numeric_limits<double>::infinity();
     double best_reserve = 0;

@@ -46,6 +46,7 @@ struct Timing {
   }
 };
 
+/// In the order of the link: by boundary, and at each the writes first.
 template <CostModel Model>
 std::vector<LinkJob> link_jobs(const GapProblem& problem, const Schedule& schedule,
                                const Model& model) {
@@ -77,9 +78,11 @@ std::vector<LinkJob> link_jobs(const GapProblem& problem, const Schedule& schedu
     bytes = 0;
   }
   std::rotate(jobs.begin() + writes, jobs.begin() + writes + in_step_before, jobs.end());
-  std::inplace_merge(jobs.begin(), jobs.begin() + writes, jobs.end(),
-                     [](const LinkJob& a, const LinkJob& b) { return a.issue < b.issue; });
-  return jobs;
+  if (writes == 0) return jobs;
+  std::vector<LinkJob> merged(jobs.size());
+  std::merge(jobs.begin(), jobs.begin() + writes, jobs.begin() + writes, jobs.end(), merged.begin(),
+             [](const LinkJob& a, const LinkJob& b) { return a.issue < b.issue; });
+  return merged;
 }
 
 /// Runs `jobs` beside ops that take `op_seconds` until the steps repeat, or for a few steps.
