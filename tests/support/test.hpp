@@ -23,7 +23,7 @@ namespace spillway::test {
 template <class Action>
 std::optional<Error> error_of(Action&& action) {
   try {
-    action();
+    static_cast<void>(action());
   } catch (const Error& error) {
     return error;
   }

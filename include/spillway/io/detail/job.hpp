@@ -1,0 +1,113 @@
+// A job is one read or write that a caller asked for, cut into parts that a drive accepts.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <spillway/core/direction.hpp>
+#include <spillway/io/detail/file.hpp>
+#include <spillway/io/detail/staging_pool.hpp>
+
+namespace spillway::detail {
+
+using Clock = std::chrono::steady_clock;
+
+/// An aligned window of a file. The bytes wanted are `data`, `skip` bytes into the window.
+struct Part {
+  File* file = nullptr;
+  Extent window{};
+  std::size_t skip = 0;
+  std::span<std::byte> data{};
+  /// Where the drive moves the window. Null if `data` will not do, until staging is found for it.
+  std::byte* memory = nullptr;
+  StagingBuffer* staging = nullptr;
+  bool whole_window = false;  ///< A read needs more than `data`, to check it.
+  std::size_t item = 0;       ///< For the job's `inspect`.
+
+  /// A write's window: its data, then zeros.
+  void copy_to_staging() const {
+    std::memcpy(memory, data.data(), data.size());
+    std::memset(memory + data.size(), 0, window.bytes - data.size());
+  }
+};
+
+struct Job : std::enable_shared_from_this<Job> {
+  Direction direction = Direction::read;
+  std::vector<Part> parts;
+  /// Sees each part's window once it is whole in `memory`, and may throw to fail the job. Parts
+  /// come in any order, on any thread.
+  std::function<void(const Part&)> inspect;
+  /// Runs on the I/O thread when no part is left, before anyone sees `done`. It may throw too.
+  std::function<void(Job&)> finish;
+  /// What the parts point to. Let go, with the functions above, before `done`.
+  std::shared_ptr<void> owner;
+  std::string label;  ///< Starts the message of a failure.
+
+  std::optional<Error> error;  ///< Settled once `done`, as are the times.
+  Clock::time_point started_at{};
+  Clock::time_point finished_at{};
+  std::atomic<bool> done = false;
+  std::atomic<bool> reported = false;  ///< The caller has been told of `error`.
+
+  std::uint64_t serial = 0;    ///< The queue's order of admission, from 1.
+  std::size_t parts_left = 0;  ///< The I/O thread's count.
+  bool staged = false;         ///< The caller has copied and inspected the parts.
+
+  void set_error(const Error& cause) {
+    if (!error) error = with_context(cause, label);
+  }
+};
+
+using JobPtr = std::shared_ptr<Job>;
+
+inline JobPtr make_job(Direction direction, std::string label) {
+  auto job = std::make_shared<Job>();
+  job->direction = direction;
+  job->label = std::move(label);
+  return job;
+}
+
+/// The source of a write, in the form that parts hold. Nothing writes through it.
+inline std::span<std::byte> as_source(std::span<const std::byte> bytes) {
+  return {const_cast<std::byte*>(bytes.data()), bytes.size()};
+}
+
+struct PartLimits {
+  std::size_t alignment = 0;
+  std::size_t direct_bytes = 0;  ///< The largest part that is moved in place.
+  std::size_t staged_bytes = 0;  ///< The largest that goes through staging. Every buffer holds one.
+};
+
+/// Adds parts that move `data` at `offset`: in place where file and memory are both aligned, and
+/// through staging elsewhere. A write must start aligned, and is padded with zeros.
+inline void add_parts(Job& job, File& file, std::uint64_t offset, std::span<std::byte> data,
+                      const PartLimits& limits) {
+  const std::size_t alignment = limits.alignment;
+  const bool in_step = (reinterpret_cast<std::uintptr_t>(data.data()) - offset) % alignment == 0 &&
+                       limits.direct_bytes != 0;
+  while (!data.empty()) {
+    const std::size_t skip = offset % alignment;
+    const bool in_place = in_step && skip == 0 && data.size() >= alignment;
+    const std::size_t most = in_place
+                                 ? std::min(limits.direct_bytes, round_down(data.size(), alignment))
+                             : in_step ? alignment - skip
+                                       : limits.staged_bytes - skip;
+    const std::size_t bytes = std::min(most, data.size());
+    job.parts.push_back({.file = &file,
+                         .window = {offset - skip, round_up(skip + bytes, alignment)},
+                         .skip = skip,
+                         .data = data.first(bytes),
+                         .memory = in_place ? data.data() : nullptr});
+    data = data.subspan(bytes);
+    offset += bytes;
+  }
+}
+
+}  // namespace spillway::detail

@@ -1,0 +1,331 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <list>
+#include <mutex>
+
+#include <spillway/core/timer.hpp>
+#include <spillway/io/detail/request.hpp>
+
+namespace spillway::detail {
+
+enum class Urgency { demand, background };
+
+/// Where callers and the I/O thread meet. It decides what goes to the drive next: demand, then
+/// staged writes, then the background, each in order and merged with its neighbours in the file.
+class TransferQueue {
+ public:
+  /// `wake` rouses the I/O thread. `staged_part_bytes` is the least that a staging buffer holds.
+  TransferQueue(const IoOptions& options, std::size_t alignment, std::size_t staged_part_bytes,
+                std::function<void()> wake)
+      : options_(options), wake_(std::move(wake)) {
+    if (options.request_bytes < alignment || options.request_bytes > 1_GiB ||
+        options.in_flight_bytes < options.request_bytes) {
+      fail(Errc::invalid_argument, "IoOptions: request_bytes (", options.request_bytes,
+           ") must lie between the alignment (", alignment,
+           ") and 1 GiB, and not exceed in_flight_bytes (", options.in_flight_bytes, ')');
+    }
+    limits_ = {alignment, round_down(options.request_bytes, alignment), staged_part_bytes};
+  }
+
+  const PartLimits& limits() const { return limits_; }
+
+  // Callers ---------------------------------------------------------------------------------
+
+  std::shared_ptr<File> open(const std::filesystem::path& path, File::Mode mode) {
+    auto file = std::make_shared<File>(path, mode, options_.direct);
+    if (!file->direct()) note_buffered(*file);
+    if (mode == File::Mode::scratch && file->in_memory()) {
+      const std::lock_guard lock(mutex_);
+      stats_.swap_in_memory = true;
+      note(concat(file->name(), " is itself in memory (tmpfs), so swapping there frees none"));
+    }
+    return file;
+  }
+
+  /// Makes `drain` wait for a job that is submitted later.
+  void admit(Job& job) {
+    const std::lock_guard lock(mutex_);
+    count_in(job);
+  }
+
+  void submit(JobPtr job, Urgency urgency) {
+    std::unique_lock lock(mutex_);
+    count_in(*job);
+    const std::size_t count = job->parts.size();
+    (urgency == Urgency::demand ? demand_ : background_).push_back({std::move(job), 0, count});
+    rouse(lock);
+  }
+
+  /// Submits a write after copying it to staging on this thread, blocking while that is full. Small
+  /// writes are held to share a request, until their buffer is full or someone waits.
+  void submit_staged(const JobPtr& job) {
+    if (job->parts.empty()) return submit(job, Urgency::background);
+    job->staged = true;
+    const std::size_t count = job->parts.size();
+    std::unique_lock lock(mutex_);
+    count_in(*job);
+    for (std::size_t i = 0; i < count; ++i) {
+      Part& part = job->parts[i];
+      if (!find_staging(part, lock)) {  // The I/O thread fails what has no memory.
+        held_.push_back({job, i, count});
+        return send_held(lock);
+      }
+      lock.unlock();
+      part.copy_to_staging();
+      if (job->inspect) job->inspect(part);
+      lock.lock();
+      held_.push_back({job, i, i + 1});
+      const bool ends_large_write = i + 1 == count && count > 1;
+      if (ends_large_write || staging_.filling() != part.staging ||
+          !part.staging->fits(part.window.bytes) || starved_ || waiters_ != 0) {
+        send_held(lock);
+      }
+    }
+  }
+
+  /// Moves what is left of a background job ahead of the rest of the background.
+  void hasten(const Job& job) {
+    std::unique_lock lock(mutex_);
+    const auto found = std::find_if(background_.begin(), background_.end(),
+                                    [&](const Run& run) { return run.job.get() == &job; });
+    if (found == background_.end()) return;
+    demand_.push_back(std::move(*found));
+    background_.erase(found);
+    rouse(lock);
+  }
+
+  void send_held() {
+    std::unique_lock lock(mutex_);
+    send_held(lock);
+  }
+
+  void wait(const Job& job) {
+    if (job.done) return;
+    std::unique_lock lock(mutex_);
+    wait_until(lock, [&] { return job.done.load(); });
+  }
+
+  std::uint64_t finished_jobs() const { return finished_jobs_; }
+  /// Waits until `finished_jobs()` has passed `seen`.
+  void wait_past(std::uint64_t seen) {
+    std::unique_lock lock(mutex_);
+    wait_until(lock, [&] { return finished_jobs_ != seen; });
+  }
+
+  /// Waits for every job admitted so far, but not for what other threads add meanwhile.
+  void drain() {
+    std::unique_lock lock(mutex_);
+    const auto drain = drains_.insert(drains_.end(), {last_serial_, last_serial_ - finished_jobs_});
+    wait_until(lock, [&] { return drain->jobs_left == 0; });
+    drains_.erase(drain);
+  }
+
+  void add_staging(std::span<std::byte> memory, std::size_t buffer_bytes, bool supplied) {
+    std::unique_lock lock(mutex_);
+    staging_.add(memory, std::max(buffer_bytes, limits_.staged_bytes), limits_.alignment, supplied);
+    progress_.notify_all();
+    rouse(lock);
+  }
+  void remove_supplied_staging() {
+    std::unique_lock lock(mutex_);
+    wait_until(lock, [&] { return staging_.remove_supplied(); });
+    progress_.notify_all();
+    rouse(lock);
+  }
+  std::size_t staging_bytes() const {
+    const std::lock_guard lock(mutex_);
+    return staging_.total_bytes();
+  }
+
+  IoStats stats() const {
+    const std::lock_guard lock(mutex_);
+    return stats_;
+  }
+  /// How long reads have been in flight, and writes.
+  std::pair<double, double> busy_seconds() const {
+    const std::lock_guard lock(mutex_);
+    return {stats_.read_seconds, stats_.write_seconds};
+  }
+  /// How long callers have waited for jobs, and for staging.
+  std::pair<double, double> waited_seconds() const {
+    const std::lock_guard lock(mutex_);
+    return {wait_seconds_, staging_wait_seconds_};
+  }
+
+  // The I/O thread --------------------------------------------------------------------------
+
+  void set_backend(const IoBackendInfo& info) {
+    stats_.backend = info.name;
+    if (!info.fallback.empty()) note(info.fallback);
+  }
+
+  void note_buffered(const File& file) {
+    const std::lock_guard lock(mutex_);
+    stats_.buffered = true;
+    if (options_.direct == DirectIo::never) return;
+    note(concat("direct I/O is refused on ", file.name(), "; using the page cache"));
+  }
+
+  /// Fills `request` with the next work. If there is none, new work will call `wake`.
+  bool take(Request& request) {
+    const std::lock_guard lock(mutex_);
+    const bool was_starved = std::exchange(starved_, false);
+    listening_ = !take_from(demand_, request) && !take_from(staged_, request) &&
+                 !take_from(background_, request) &&
+                 !(starved_ && release_held() && take_from(staged_, request));
+    if (was_starved && !starved_) progress_.notify_all();
+    return !listening_;
+  }
+
+  /// Frees the staging of a request that has ended, marks `finished` as done, and adds to totals.
+  void retire(const Request& request, std::span<const JobPtr> finished, const IoStats& added) {
+    std::unique_lock lock(mutex_);
+    for (StagingBuffer* buffer : request.staging()) staging_.return_slice(*buffer);
+    for (const JobPtr& job : finished) {
+      for (Drain& drain : drains_) drain.jobs_left -= job->serial <= drain.last_serial ? 1 : 0;
+      job->done = true;
+    }
+    finished_jobs_ += finished.size();
+    stats_.bytes_read += added.bytes_read;
+    stats_.bytes_written += added.bytes_written;
+    stats_.requests += added.requests;
+    stats_.retries += added.retries;
+    stats_.read_seconds += added.read_seconds;
+    stats_.write_seconds += added.write_seconds;
+    lock.unlock();
+    progress_.notify_all();
+  }
+
+ private:
+  struct Run {
+    JobPtr job;
+    std::size_t next_part;
+    std::size_t end_part;
+  };
+  struct Drain {
+    std::uint64_t last_serial;
+    std::uint64_t jobs_left;
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  void note(const std::string& fallback) {
+    auto& notes = stats_.fallbacks;
+    if (notes.size() < 64 && std::find(notes.begin(), notes.end(), fallback) == notes.end()) {
+      notes.push_back(fallback);
+    }
+  }
+
+  void count_in(Job& job) {
+    if (job.serial != 0) return;
+    job.serial = ++last_serial_;
+    job.parts_left = job.parts.size();
+  }
+
+  void rouse(Lock& lock) {
+    if (!std::exchange(listening_, false)) return;
+    lock.unlock();
+    wake_();
+    lock.lock();
+  }
+
+  bool release_held() {
+    if (held_.empty()) return false;
+    std::move(held_.begin(), held_.end(), std::back_inserter(staged_));
+    held_.clear();
+    return true;
+  }
+  void send_held(Lock& lock) {
+    if (release_held()) rouse(lock);
+  }
+
+  template <class Condition>
+  void wait_until(Lock& lock, Condition condition) {
+    const Timer timer;
+    ++waiters_;
+    send_held(lock);
+    progress_.wait(lock, condition);
+    --waiters_;
+    wait_seconds_ += timer.seconds();
+  }
+
+  /// Gives `part` a slice of the filling buffer. Fails only if there are no buffers at all.
+  bool find_staging(Part& part, Lock& lock) {
+    const auto has_room = [&] {
+      if (staging_.filling() != nullptr && staging_.filling()->fits(part.window.bytes)) return true;
+      staging_.set_filling(starved_ ? nullptr : staging_.take());
+      return staging_.filling() != nullptr || staging_.empty();
+    };
+    if (staging_.filling() == nullptr || !staging_.filling()->fits(part.window.bytes)) {
+      send_held(lock);
+    }
+    if (!has_room()) {
+      const Timer timer;
+      progress_.wait(lock, has_room);
+      staging_wait_seconds_ += timer.seconds();
+    }
+    if (staging_.empty()) return false;
+    part.staging = staging_.filling();
+    part.memory = part.staging->slice(part.window.bytes);
+    return true;
+  }
+
+  bool take_from(std::deque<Run>& runs, Request& request) {
+    StagingBuffer* bounce = nullptr;
+    while (!runs.empty()) {
+      Run& run = runs.front();
+      const bool first = request.members().empty();
+      if (run.job->parts.empty()) {
+        if (first) request.add(std::move(run.job), nullptr);
+        if (first) runs.pop_front();
+        break;
+      }
+      Part& part = run.job->parts[run.next_part];
+      if (!first && (!request.continues_with(*run.job, part) ||
+                     request.extent().bytes + part.window.bytes > limits_.direct_bytes)) {
+        break;
+      }
+      if (part.memory == nullptr && (staging_.empty() || run.job->staged)) {
+        if (!first) break;
+        request.fail({Errc::invalid_argument,
+                      "there is no staging memory; set staging_bytes or call add_buffers"});
+      } else if (part.memory == nullptr) {
+        if (bounce == nullptr || !bounce->fits(part.window.bytes)) bounce = staging_.take();
+        starved_ = starved_ || (bounce == nullptr && first);
+        if (bounce == nullptr) break;
+        part.staging = bounce;
+        part.memory = bounce->slice(part.window.bytes);
+      }
+      request.add(run.job, &part);
+      if (++run.next_part == run.end_part) runs.pop_front();
+      if (!request.needs_io()) break;
+    }
+    return !request.members().empty();
+  }
+
+  IoOptions options_;
+  PartLimits limits_;
+  std::function<void()> wake_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable progress_;
+  std::deque<Run> demand_;
+  /// Apart from the others, so that what holds staging never waits behind what needs it.
+  std::deque<Run> staged_;
+  std::deque<Run> background_;
+  std::vector<Run> held_;
+  StagingPool staging_;
+  std::list<Drain> drains_;
+  std::uint64_t last_serial_ = 0;
+  std::atomic<std::uint64_t> finished_jobs_ = 0;
+  std::size_t waiters_ = 0;
+  bool listening_ = false;  ///< The I/O thread has room for more, and must be told of it.
+  bool starved_ = false;    ///< The I/O thread needs a staging buffer, and gets the next one.
+  IoStats stats_;
+  double wait_seconds_ = 0;
+  double staging_wait_seconds_ = 0;
+};
+
+}  // namespace spillway::detail
