@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <spillway/checkpoint/safetensors.hpp>
+#include <spillway/store/tensor_store.hpp>
 
 #include "support/files.hpp"
 #include "support/sha256.hpp"
@@ -77,15 +78,6 @@ void check_bad_entries(std::string_view entries, const Words&... words) {
   check_bad_file(file_with(concat('{', entries, '}'), "1234"), words...);
 }
 
-std::vector<std::byte> stored_bytes(const SafetensorsListing& listing,
-                                    const SafetensorsEntry& tensor) {
-  std::vector<std::byte> bytes(tensor.size_bytes());
-  std::ifstream file(listing.files[tensor.file].path, std::ios::binary);
-  file.seekg(static_cast<std::streamoff>(tensor.offset));
-  file.read(reinterpret_cast<char*>(bytes.data()), static_cast<std::streamsize>(bytes.size()));
-  return bytes;
-}
-
 /// Holds names only, and fails once it holds `capacity` of them.
 struct LimitedStore {
   std::string attach(std::string_view name, DType, Shape, const fs::path&, std::uint64_t) {
@@ -112,7 +104,8 @@ TEST_CASE("every conformance checkpoint loads exactly") {
     if (!name.starts_with("safetensors_") && !name.starts_with("hf_")) continue;
     ++cases;
     const auto expected = nlohmann::json::parse(std::ifstream(folder / "expected.json"));
-    const SafetensorsListing listing = read_safetensors(folder);
+    TensorStore<> store({.budget = 16_MiB});
+    const SafetensorsListing listing = attach_safetensors(store, folder);
     CHECK(listing.tensors.size() == expected["tensors"].size());
     for (const auto& want : expected["tensors"]) {
       const std::string tensor_name = want["name"];
@@ -124,7 +117,10 @@ TEST_CASE("every conformance checkpoint loads exactly") {
       CHECK(dtype == want["dtype"].get<std::string>());
       CHECK(to_string(tensor->shape) ==
             to_string(Shape(want["shape"].get<std::vector<std::int64_t>>())));
-      CHECK(test::sha256(stored_bytes(listing, *tensor)) == want["sha256"].get<std::string>());
+      const auto lease = store.read(store.find(tensor_name));
+      CHECK(lease.view().dtype() == tensor->dtype);
+      CHECK(to_string(lease.view().shape()) == to_string(tensor->shape));
+      CHECK(test::sha256(lease.bytes()) == want["sha256"].get<std::string>());
     }
     if (expected.contains("metadata")) {
       using Metadata = std::map<std::string, std::string>;
@@ -148,6 +144,11 @@ TEST_CASE("data starts at any offset, whatever magic number the length spells") 
     CHECK(listing.tensors[0].name == "a");
     CHECK(listing.tensors[0].offset == 8 + length);
     CHECK(listing.tensors[1].offset == 12 + length);
+
+    TensorStore<> store({.budget = 16_MiB});
+    attach_safetensors(store, listing.files[0].path);
+    const auto lease = store.read(store.find("a"));
+    CHECK(test::same_bytes(lease.bytes(), std::as_bytes(std::span("1234", 4))));
   }
 }
 

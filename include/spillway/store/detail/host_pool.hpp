@@ -1,0 +1,109 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include <spillway/core/extent_set.hpp>
+#include <spillway/core/pages.hpp>
+
+namespace spillway::detail {
+
+/// Blocks of whole pages, cut from large mappings that never total more than a limit.
+///
+/// In the usual case a block is a best fit in memory that is already mapped, so it lies on huge
+/// pages and costs no system call or page fault. An arena alone could be too fragmented for a block
+/// that the budget allows. Then `remap` trades the free scraps for one new mapping, which always
+/// works and never moves a block.
+class HostPool {
+ public:
+  explicit HostPool(std::size_t limit_bytes) : limit_bytes_(limit_bytes) {}
+  HostPool(const HostPool&) = delete;
+  HostPool& operator=(const HostPool&) = delete;
+  ~HostPool() { unmap(free_.total_bytes()); }
+
+  std::size_t page() const { return page_; }
+  std::size_t used_bytes() const { return used_bytes_; }
+  std::size_t mapped_bytes() const { return used_bytes_ + free_.total_bytes(); }
+  std::size_t free_bytes() const { return limit_bytes_ - used_bytes_; }
+  std::uint64_t remapped_bytes() const { return remapped_bytes_; }
+
+  /// A block, or null if there is no room for it in one piece.
+  std::byte* take(std::size_t bytes) {
+    if (free_.best_fit(bytes).bytes == 0) {
+      if (limit_bytes_ - mapped_bytes() < bytes) return nullptr;
+      trim();
+      grow(bytes);
+    }
+    used_bytes_ += bytes;
+    return address(free_.take(free_.best_fit(bytes), bytes));
+  }
+
+  /// A block of at most `free_bytes()`, when `take` found none.
+  std::byte* remap(std::size_t bytes) {
+    // More than is needed, so that the next few blocks fit too.
+    const std::size_t room = limit_bytes_ - mapped_bytes();
+    const std::size_t renewed = std::min(free_.total_bytes(), round_up(4 * bytes - room, page_));
+    unmap(renewed);
+    remapped_bytes_ += renewed;
+    return take(bytes);
+  }
+
+  void give_back(std::byte* block, std::size_t bytes) {
+    used_bytes_ -= bytes;
+    free_.insert({reinterpret_cast<std::uintptr_t>(block), bytes});
+  }
+
+  /// The new limit is at least `used_bytes()`.
+  void set_limit(std::size_t bytes) {
+    limit_bytes_ = bytes;
+    if (mapped_bytes() > bytes) unmap(round_up(mapped_bytes() - bytes, page_));
+  }
+
+  /// Returns free memory to the system once there is a great deal of it.
+  void trim() {
+    const std::size_t kept = round_up(std::max(growth_bytes, used_bytes_ / 2), page_);
+    if (free_.total_bytes() > kept) unmap(free_.total_bytes() - kept);
+  }
+
+ private:
+  /// Pages that are never touched cost nothing, so mappings are generous.
+  static constexpr std::size_t growth_bytes = 1_GiB;
+
+  static std::byte* address(Extent extent) {
+    return reinterpret_cast<std::byte*>(extent.offset);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  void grow(std::size_t least_bytes) {
+    std::size_t bytes = std::min(std::max(least_bytes, growth_bytes),
+                                 round_down(limit_bytes_ - mapped_bytes(), page_));
+    std::byte* start = nullptr;
+    while (start == nullptr) {
+      try {
+        start = map_pages(bytes);
+      } catch (const Error&) {  // Address space can be limited too.
+        if (bytes == least_bytes) throw;
+        bytes = std::max(least_bytes, round_down(bytes / 4, page_));
+      }
+    }
+    free_.insert({reinterpret_cast<std::uintptr_t>(start), bytes});
+  }
+
+  void unmap(std::size_t bytes) {
+    while (bytes != 0) {
+      const Extent scrap = free_.take(free_.smallest());
+      const std::size_t cut = std::min(bytes, scrap.bytes);
+      ::munmap(address(scrap) + (scrap.bytes - cut), cut);
+      free_.insert({scrap.offset, scrap.bytes - cut});
+      bytes -= cut;
+    }
+  }
+
+  std::size_t page_ = page_bytes();
+  std::size_t limit_bytes_;
+  std::size_t used_bytes_ = 0;
+  std::uint64_t remapped_bytes_ = 0;
+  ExtentSet free_;
+};
+
+}  // namespace spillway::detail

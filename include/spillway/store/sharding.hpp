@@ -1,0 +1,62 @@
+#pragma once
+
+#include <concepts>
+
+#include <spillway/core/reduce.hpp>
+#include <spillway/store/lease.hpp>
+
+namespace spillway {
+
+/// Says how a store's tensors are spread over ranks. Its `Layer` stands between the store's calls
+/// and this rank's memory. The models are `Unsharded` and `FullyShard`.
+template <class Policy>
+concept ShardingPolicy = std::move_constructible<Policy> &&
+                         std::constructible_from<typename Policy::Layer, detail::Core&, Policy>;
+
+/// Every tensor is whole, and this process's own.
+struct Unsharded {
+  class Layer;
+};
+
+class Unsharded::Layer {
+ public:
+  Layer(detail::Core& core, Unsharded) : core_(core) {}
+
+  TensorId create(std::string_view name, DType dtype, const Shape& shape) {
+    return core_.create(name, dtype, shape);
+  }
+  TensorId attach(std::string_view name, DType dtype, const Shape& shape,
+                  const std::filesystem::path& path, std::uint64_t offset) {
+    return core_.attach(name, dtype, shape, path, offset);
+  }
+  TensorId local(TensorId id) {
+    return core_.with_catalog([&](auto& catalog) { return catalog.get(id, "local").id; });
+  }
+  void erase(TensorId id) { core_.erase(id); }
+  void discard(TensorId id) { core_.discard(id); }
+
+  detail::Core::Hold acquire(TensorId id, detail::Mode mode, bool record) {
+    return core_.acquire(id, mode, record);
+  }
+  void prefetch(TensorId id) { core_.prefetch(id); }
+
+  /// Over one rank, every reduction leaves `full` as it is.
+  void accumulate(TensorId grad, const ConstTensorView& full, ReduceOp, bool record) {
+    const auto term = full.bytes();
+    const WriteLease total(core_, core_.acquire(grad, detail::Mode::update, record));
+    detail::add_elements(full.dtype(), total.bytes(), term);
+  }
+
+  template <class Scheduler>
+  Step step(std::string_view phase, Scheduler& scheduler) {
+    core_.begin_step(phase, scheduler);
+    return Step(core_);
+  }
+
+ private:
+  detail::Core& core_;
+};
+
+static_assert(ShardingPolicy<Unsharded>);
+
+}  // namespace spillway

@@ -1,0 +1,74 @@
+// What goes into a store's calls and comes out of them.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include <spillway/core/tensor_view.hpp>
+#include <spillway/io/options.hpp>
+
+namespace spillway {
+
+namespace detail {
+class Catalog;
+}
+
+/// Names a tensor, or a range of its rows, in one store. A default one names nothing, and that of
+/// an erased tensor never names another.
+class TensorId {
+ public:
+  friend constexpr auto operator<=>(const TensorId&, const TensorId&) = default;
+
+ private:
+  friend detail::Catalog;
+  std::uint32_t index_ = 0;
+  std::uint32_t generation_ = 0;
+};
+
+struct TensorInfo {
+  std::string name{};  ///< Of the whole tensor.
+  DType dtype = DType::u8;
+  Shape shape{};
+  std::int64_t first_row = 0;  ///< Where a range begins in the whole tensor.
+};
+
+struct StoreOptions {
+  /// The most host memory that tensors, staging and reservations take together, in bytes.
+  std::size_t budget = 0;
+  /// Existing folders for changed tensors that do not fit. Reading alone needs none.
+  std::vector<std::filesystem::path> swap_dirs{};
+  std::uint64_t disk_quota_bytes = unlimited;
+  IoOptions io{};
+};
+
+template <class Stream>
+struct AccessOptions {
+  /// The data is ready in the order of this stream.
+  Stream stream{};
+  /// False for accesses that differ from step to step. They are served from a cache that favours
+  /// what is used often, and do not disturb the plan.
+  bool record = true;
+};
+
+/// Running totals.
+struct StoreStats {
+  std::size_t used_bytes = 0;  ///< Staging, reservations and tensors in memory, now.
+  std::size_t peak_bytes = 0;
+  std::uint64_t bytes_read = 0;  ///< Tensor bytes, without padding.
+  std::uint64_t bytes_written = 0;
+  double stall_seconds = 0;          ///< Time that calls spent waiting for the drive.
+  std::uint64_t demand_fetches = 0;  ///< Reads from the drive that an access had to start itself.
+  std::uint64_t prefetches = 0;
+  std::uint64_t failed_transfers = 0;  ///< Those that succeeded when tried again are counted too.
+  std::uint64_t steps = 0;
+  std::uint64_t plans = 0;
+  std::uint64_t off_plan_accesses = 0;  ///< Recorded accesses that a plan did not expect.
+  double predicted_step_seconds = 0;    ///< By the plan of the latest step, or 0 if it had none.
+  std::uint64_t remapped_bytes = 0;     ///< Free memory that was too scattered, and was renewed.
+  std::uint64_t disk_bytes = 0;         ///< What the swap files take now.
+  IoStats io{};
+};
+
+}  // namespace spillway

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <deque>
+#include <filesystem>
+#include <mutex>
+
+#include <spillway/core/tensor_view.hpp>
+#include <spillway/swap/ticket.hpp>
+
+namespace spillway {
+
+struct TensorFileOptions {
+  /// A file is padded with zeros to a multiple of this many elements: DeepSpeed's
+  /// `numel_alignment`, which its engine sets to 1024 times its I/O threads over the element size.
+  std::int64_t alignment_elements = 1;
+};
+
+namespace detail {
+
+/// One raw file for each tensor, as DeepSpeed's swapper keeps them. Thread-safe.
+class TensorFiles {
+ public:
+  TensorFiles(TransferQueue& queue, TicketOffice& tickets) : queue_(queue), tickets_(tickets) {}
+
+  /// The file replaces any earlier one when it is whole.
+  JobPtr write(const std::filesystem::path& path, const ConstTensorView& tensor,
+               const TensorFileOptions& options) {
+    const std::uint64_t padded = padded_bytes(tensor, options);
+    const std::lock_guard lock(mutex_);
+    const JobPtr job = make_job(Direction::write, "swap_out_files");
+    File& file = open(job, path, File::Mode::replace);
+    PartLimits limits = queue_.limits();
+    limits.direct_bytes = 0;
+    add_parts(*job, file, 0, as_source(tensor.bytes()), limits);
+    const int refusal = padded == 0 ? 0 : file.allocate({0, round_up(padded, limits.alignment)});
+    if (refusal != 0) throw os_failure(refusal, concat("cannot make room for ", file.name()));
+    job->finish = [this, &file, padded](Job& ended) {
+      try {
+        if (!ended.error) file.resize(padded), file.commit();
+      } catch (const Error& error) {
+        ended.set_error(error);
+      }
+      tickets_.note_outcome(ended);
+    };
+    recent_.push_back({path.filename(), job});
+    queue_.submit_staged(job);
+    return job;
+  }
+
+  JobPtr read(const std::filesystem::path& path, const TensorView& tensor,
+              const TensorFileOptions& options) {
+    const std::uint64_t padded = padded_bytes(tensor, options);
+    const std::lock_guard lock(mutex_);
+    const JobPtr job = make_job(Direction::read, "swap_in_files");
+    File& file = open(job, path, File::Mode::read);
+    if (const auto size = file.size_bytes(); size != padded && size != tensor.size_bytes()) {
+      fail(Errc::mismatch, "swap_in_files: ", file.name(), " has ", size, " bytes, but ",
+           tensor.dtype().name(), to_string(tensor.shape()), " takes ", padded,
+           "; check the shape and alignment_elements");
+    }
+    add_parts(*job, file, 0, tensor.bytes(), queue_.limits());
+    job->finish = [this](Job& ended) { tickets_.note_outcome(ended); };
+    recent_.push_back({path.filename(), job});
+    queue_.submit(job, Urgency::demand);
+    return job;
+  }
+
+ private:
+  static constexpr std::size_t max_open_files = 128;
+
+  static std::uint64_t padded_bytes(const ConstTensorView& tensor,
+                                    const TensorFileOptions& options) {
+    if (options.alignment_elements < 1 || options.alignment_elements > INT32_MAX) {
+      fail(Errc::invalid_argument, "alignment_elements is ", options.alignment_elements,
+           "; it must be positive and below 2^31");
+    }
+    const std::int64_t unit = options.alignment_elements;
+    return tensor.dtype().bytes((tensor.shape().elements() + unit - 1) / unit * unit);
+  }
+
+  /// Opens a file for `job`, once descriptors are few and any earlier write of it has ended.
+  File& open(const JobPtr& job, const std::filesystem::path& path, File::Mode mode) {
+    while (!recent_.empty() && (recent_.size() >= max_open_files || recent_.front().job->done)) {
+      const Use use = std::move(recent_.front());
+      recent_.pop_front();
+      queue_.wait(*use.job);
+      if (use.job->error) failed_.push_back(use);
+    }
+    std::erase_if(failed_, [](const Use& use) { return use.job->reported.load(); });
+    // Names are compared without their folders, which can be spelled in many ways.
+    const std::string name = path.filename();
+    const auto follow = [&](const Use& use) {
+      if (use.name != name || use.job->direction != Direction::write) return;
+      queue_.wait(*use.job);
+      if (mode == File::Mode::read && use.job->error && !use.job->reported) {
+        throw with_context(*use.job->error, job->label);
+      }
+    };
+    std::for_each(failed_.begin(), failed_.end(), follow);
+    std::for_each(recent_.begin(), recent_.end(), follow);
+    const auto file = queue_.open(path, mode);
+    job->owner = file;
+    return *file;
+  }
+
+  struct Use {
+    std::string name;
+    JobPtr job;
+  };
+
+  TransferQueue& queue_;
+  TicketOffice& tickets_;
+  std::mutex mutex_;
+  std::deque<Use> recent_;
+  std::vector<Use> failed_;  ///< Until reported, they keep a read from seeing the older file.
+};
+
+}  // namespace detail
+}  // namespace spillway

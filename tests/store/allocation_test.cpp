@@ -1,0 +1,47 @@
+// A program of its own, because it replaces the global allocator to count with.
+#include <cstdlib>
+#include <new>
+
+#include "support/store.hpp"
+#include "support/test.hpp"
+
+namespace {
+thread_local std::size_t allocations = 0;
+}
+
+void* operator new(std::size_t bytes, const std::nothrow_t&) noexcept {
+  ++allocations;
+  return std::malloc(bytes);
+}
+void* operator new(std::size_t bytes) {
+  if (void* memory = operator new(bytes, std::nothrow)) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t) noexcept { operator delete(memory); }
+
+using namespace spillway;
+
+TEST_CASE("a lease on a resident tensor allocates nothing") {
+  const test::TempDir dir;
+  TensorStore<> store({.budget = 8_MiB, .swap_dirs = {dir.path()}});
+  const TensorId whole = store.create("a name too long for a short string", DType::f32, {64, 64});
+  const std::array ids{store.create("b", DType::u8, {100}), store.rows(whole, 0, 9),
+                       store.rows(whole, 9, 64)};
+  for (const TensorId id : ids) test::fill(store, id, 1);
+  store.flush();
+  const auto allocations_of_leases = [&] {
+    const std::size_t before = allocations;
+    for (const TensorId id : ids) {
+      store.read(id).release();
+      store.update(id).release();
+      store.overwrite(id).release();
+    }
+    return allocations - before;
+  };
+  CHECK(allocations_of_leases() == 0);
+  for (int pass = 0; pass < 4; ++pass) {
+    const auto step = store.step();
+    CHECK(allocations_of_leases() == 0);
+  }
+}
