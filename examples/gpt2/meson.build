@@ -1,0 +1,2 @@
+gpt2_dep = declare_dependency(dependencies: [examples_dep, dependency('libpcre2-8')])
+spillway_gpt2 = executable('spillway-gpt2', 'main.cpp', dependencies: gpt2_dep, install: true)

@@ -1,0 +1,48 @@
+// The arithmetic of the forward pass. Each row of a matrix is one token.
+#pragma once
+
+#include <cmath>
+
+#include <Eigen/Core>
+
+namespace gpt2 {
+
+using Matrix = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
+using Out = Eigen::Ref<Matrix>;
+using In = const Eigen::Ref<const Matrix>&;
+using VectorIn = const Eigen::Ref<const Eigen::RowVectorXf>&;
+
+/// out += a b
+inline void add_product(Out out, In a, In b) { out.noalias() += a * b; }
+
+/// out = a b', for the same inner width.
+inline void product_with_transpose(Out out, In a, In b) { out.noalias() = a * b.transpose(); }
+
+inline void layer_norm(Out out, In x, VectorIn weight, VectorIn bias, float epsilon) {
+  for (Eigen::Index row = 0; row < x.rows(); ++row) {
+    auto centred = out.row(row).array();
+    centred = x.row(row).array() - x.row(row).mean();
+    const float scale = 1 / std::sqrt(centred.square().mean() + epsilon);
+    centred = centred * scale * weight.array() + bias.array();
+  }
+}
+
+/// The tanh form.
+inline void gelu(Out x) {
+  constexpr float root_2_over_pi = 0.7978845608028654F;
+  auto v = x.array();
+  v = 0.5F * v * (1 + (root_2_over_pi * (v + 0.044715F * v.cube())).tanh());
+}
+
+/// Turns scores into weights. The rows are the last positions, and none sees a later one.
+inline void causal_softmax(Out scores, float scale) {
+  for (Eigen::Index row = 0; row < scores.rows(); ++row) {
+    const Eigen::Index hidden = scores.rows() - 1 - row;
+    auto seen = scores.row(row).head(scores.cols() - hidden).array();
+    seen = ((seen - seen.maxCoeff()) * scale).exp();
+    seen /= seen.sum();
+    scores.row(row).tail(hidden).setZero();
+  }
+}
+
+}  // namespace gpt2
