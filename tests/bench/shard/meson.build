@@ -1,3 +1,5 @@
+benchmark('layouts', executable('bench-layouts', 'layouts.cpp', dependencies: spillway_dep))
+
 if mpi_dep.found()
   benchmark(
     'collectives',
