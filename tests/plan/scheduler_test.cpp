@@ -82,6 +82,12 @@ std::string broken_rule(const Trace& trace, const Plan& plan, std::uint64_t budg
   return peak_bytes > budget_bytes ? "budget" : peak_bytes != plan.peak_bytes() ? "peak" : "";
 }
 
+void require_valid(const Trace& trace, const Plan& plan, std::uint64_t budget_bytes) {
+  const std::string rule = broken_rule(trace, plan, budget_bytes);
+  INFO("broken rule: " << rule);
+  REQUIRE(rule.empty());
+}
+
 }  // namespace
 
 TEST_CASE("a straight line is fitted to link points") {
@@ -213,7 +219,7 @@ TEST_CASE("training keeps the optimizer's state, and spills activations behind t
   const Trace trace = test::training_trace(20, 3e-3);
   const double compute = test::compute_seconds(trace);
   const Plan plan = PrefetchScheduler<>().plan(trace, 140_MiB);
-  CHECK(broken_rule(trace, plan, 140_MiB).empty());
+  require_valid(trace, plan, 140_MiB);
   CHECK(plan.step_seconds() < 1.02 * compute);
   CHECK(PrefetchScheduler<>({.strategy = Strategy::demand}).step_seconds(trace, 140_MiB) >
         1.8 * compute);
@@ -266,7 +272,7 @@ TEST_CASE(
                                        test::total_bytes(trace) * (seed % 7) * (seed % 7) / 36;
     const PrefetchScheduler<> joint({.effort = seed % 10 == 0 ? 0 : 0.2});
     const Plan plan = joint.plan(trace, budget_bytes);
-    REQUIRE(broken_rule(trace, plan, budget_bytes) == "");
+    require_valid(trace, plan, budget_bytes);
     REQUIRE(plan.step_seconds() * (1 + 1e-9) >= test::compute_seconds(trace));
     if (seed % 8 == 1) {
       const Plan again = joint.plan(trace, budget_bytes);
@@ -275,7 +281,7 @@ TEST_CASE(
     }
     for (const Strategy strategy : {Strategy::deepcompile, Strategy::demand}) {
       const Plan baseline = PrefetchScheduler<>({.strategy = strategy}).plan(trace, budget_bytes);
-      REQUIRE(broken_rule(trace, baseline, budget_bytes) == "");
+      require_valid(trace, baseline, budget_bytes);
       const double leeway = strategy == Strategy::demand ? 1 + 1e-6 : 1.1;
       if (seed % 10 != 0) REQUIRE(plan.step_seconds() <= baseline.step_seconds() * leeway);
     }
