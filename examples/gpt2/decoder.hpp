@@ -54,6 +54,9 @@ class Decoder {
     scores_.resize(tokens, context);
   }
 
+  /// What it has charged to the budget for its own memory.
+  std::size_t reserved_bytes() const { return activations_.size_bytes() + packing_.size_bytes(); }
+
   /// Forgets every position from `position` on.
   void rewind(std::int64_t position) { position_ = position; }
 

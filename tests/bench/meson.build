@@ -1,0 +1,5 @@
+bench_dep = declare_dependency(include_directories: '..', dependencies: examples_dep)
+
+subdir('plan')
+subdir('store')
+subdir('swap')

@@ -1,0 +1,1 @@
+spillway_moe = executable('spillway-moe', 'main.cpp', dependencies: examples_dep)

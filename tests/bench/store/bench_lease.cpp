@@ -1,0 +1,43 @@
+#include <spillway/store/tensor_store.hpp>
+
+#include "bench/measure.hpp"
+#include "common/arguments.hpp"
+
+using namespace spillway;
+
+namespace {
+
+constexpr const char* usage = R"(usage: bench-lease
+
+Prints the nanoseconds to take and release a lease on one of 1,000 resident tensors, as JSON.
+)";
+
+void run(std::span<const std::string_view> words) {
+  const cli::Arguments arguments(words, {});
+  TensorStore<> store({.budget = 64_MiB, .swap_dirs = {"."}});
+  const TensorId table = store.create("table", DType::f32, {500, 1024});
+  std::vector<TensorId> ids;
+  for (int i = 0; i < 500; ++i) {
+    ids.push_back(store.create(std::to_string(i), DType::f32, {1024}));
+    ids.push_back(store.rows(table, i, i + 1));
+  }
+  const auto nanoseconds = [&](const char* phase, auto lease) {
+    std::vector<double> samples;
+    for (int pass = 0; pass < 500; ++pass) {
+      std::optional<Step> step;
+      if (phase != nullptr) step.emplace(store.step(phase));
+      samples.push_back(bench::seconds_of([&] { std::for_each(ids.begin(), ids.end(), lease); }));
+    }
+    return bench::median(samples) * 1e9 / static_cast<double>(ids.size());
+  };
+  const auto read = [&](TensorId id) { store.read(id).release(); };
+  const auto update = [&](TensorId id) { store.update(id).release(); };
+  std::printf(R"({"read": %.1f, "update": %.1f, "read in a step": %.1f, "update in a step": %.1f})"
+              "\n",
+              nanoseconds(nullptr, read), nanoseconds(nullptr, update), nanoseconds("r", read),
+              nanoseconds("u", update));
+}
+
+}  // namespace
+
+int main(int argc, char** argv) { return cli::run(argc, argv, "bench-lease", usage, run); }

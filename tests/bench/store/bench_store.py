@@ -1,0 +1,172 @@
+"""GPT-2 through the store beside its bound, other strategies, mmap and PyTorch; leases; experts."""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import harness as h
+
+SHARES = (8, 4, 2)
+# What a process needs beside the budget. The mmap runs get it on top of theirs.
+PROCESS_BYTES = 16 * h.MIB
+
+
+def aligned_copy(model, folder):
+    """Copy the model with its header padded, since mmap cannot realign it. Return its bytes."""
+    folder.mkdir(exist_ok=True)
+    shutil.copy(model / "config.json", folder)
+    with (
+        (model / "model.safetensors").open("rb") as source,
+        (folder / "model.safetensors").open("wb") as copy,
+    ):
+        header = source.read(int.from_bytes(source.read(8), "little"))
+        header += b" " * (-(8 + len(header)) % 4096)
+        copy.write(len(header).to_bytes(8, "little") + header)
+        shutil.copyfileobj(source, copy)
+    os.sync()
+    return sum(
+        entry["data_offsets"][1] - entry["data_offsets"][0]
+        for name, entry in json.loads(header).items()
+        if name.endswith((".weight", ".bias")) and not name.endswith(".attn.bias")
+    )
+
+
+@contextlib.contextmanager
+def memory_limit(limit):
+    """Yield a function that moves its caller into a new child cgroup, or None if there is none."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    if "memory" in groups:
+        group, knob = Path(f"/sys/fs/cgroup/memory{groups['memory']}"), "memory.limit_in_bytes"
+    else:
+        group, knob = Path(f"/sys/fs/cgroup{groups.get('', '/')}"), "memory.max"
+    group /= f"spillway-bench-{os.getpid()}"
+    try:
+        try:
+            group.mkdir()
+            (group / knob).write_text(str(limit))
+        except OSError:
+            yield None
+        else:
+            yield lambda: (group / "cgroup.procs").write_text("0")
+    finally:
+        with contextlib.suppress(OSError):
+            group.rmdir()
+
+
+def run_gpt2(args, model, tokens, *flags, steps=None, **options):
+    warm_up, steps = steps or ((6, 8) if tokens == 1 else (4, 3))
+    program = args.build / "tests/bench/store/bench-gpt2"
+    counts = "--tokens", tokens, "--warm-up", warm_up, "--steps", steps
+    return h.run_json(program, "--model", model, *counts, *flags, **options)
+
+
+def limited_mmap(args, copy, tokens, limit):
+    """The better of the two kinds of advice, from a cold cache."""
+    runs = []
+    for advice in ("normal", "sequential"):
+        with (copy / "model.safetensors").open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with memory_limit(limit + PROCESS_BYTES) as join:
+            if join is None:
+                return {}
+            runs.append(run_gpt2(args, copy, tokens, "--mmap", advice, steps=(1, 2), preexec_fn=join))
+    return min(runs, key=lambda run: run["step_seconds"])
+
+
+def milliseconds(figures):
+    return f"{1e3 * figures['step_seconds']:.0f}" if figures else "needs a cgroup"
+
+
+def streaming(args, tokens, copy, model_bytes):
+    weights = args.model / "model.safetensors"
+    run = partial(run_gpt2, args, args.model, tokens)
+    brief = (2, 3)
+    contenders = {"memory": partial(run, "--budget", "unlimited", steps=brief if tokens > 1 else None)}
+    for share in SHARES:
+        budget = model_bytes // share
+        contenders["fio", share] = lambda: {"gbps": h.fio_gbps(weights, "read", model_bytes)}
+        contenders["joint", share] = partial(run, "--budget", budget)
+        if args.rivals:
+            for strategy in ("deepcompile", "demand"):
+                flags = "--budget", budget, "--strategy", strategy
+                contenders[strategy, share] = partial(run, *flags, steps=brief)
+            contenders["mmap", share] = partial(limited_mmap, args, copy, tokens, budget)
+    if args.rivals:
+        contenders["warm"] = partial(run_gpt2, args, copy, tokens, "--mmap", "normal", steps=brief)
+        peer = sys.executable, Path(__file__).with_name("torch_gpt2.py"), args.model, tokens
+        contenders["torch"] = partial(h.run_json, *peer, env=h.HUGE_PAGES)
+    got = h.interleaved_medians(contenders, args.rounds)
+
+    in_memory = got["memory"]["step_seconds"]
+    rows = [["budget", "ms", "fio GB/s", "bound ms", "over bound", "prediction error", "MiB read"]]
+    rows[0] += ["from the drive", *(["DeepCompile ms", "demand ms", "mmap ms"] * args.rivals)]
+    for share in SHARES:
+        ours, gbps = got["joint", share], got["fio", share]["gbps"]
+        streamed = model_bytes - (model_bytes // share - ours["set_aside_bytes"])
+        bound = max(in_memory, streamed / gbps / 1e9)
+        rivals = ("deepcompile", "demand", "mmap") * args.rivals
+        rows.append(
+            [
+                f"1/{share}",
+                milliseconds(ours),
+                f"{gbps:.2f}",
+                f"{1e3 * bound:.0f}",
+                h.at_most(ours["step_seconds"] / bound, 1.2),
+                h.at_most(abs(ours["predicted_seconds"] / ours["step_seconds"] - 1), 0.15),
+                f"{ours['bytes_read'] / h.MIB:.0f}",
+                f"{ours['drive_bytes_read'] / h.MIB:.0f}",
+                *(milliseconds(got.get((rival, share))) for rival in rivals),
+            ]
+        )
+    h.print_table(f"Steps of {tokens} token(s); in memory {1e3 * in_memory:.0f} ms", rows)
+    if not args.rivals:
+        return
+    print(f"mmap with a warm cache and no limit: {milliseconds(got['warm'])} ms")
+    ratio = h.at_most(in_memory / got["torch"]["step_seconds"], 1.5)
+    print(f"PyTorch: {milliseconds(got['torch'])} ms; in memory over PyTorch: {ratio}")
+    if tokens == 1 and ("mmap", 2) in got:
+        lead = got["mmap", 2]["step_seconds"] / got["joint", 2]["step_seconds"]
+        print("mmap over spillway at 1/2:", h.at_least(lead, 1.5))
+
+
+def leases(args):
+    run = partial(h.run_json, args.build.resolve() / "tests/bench/store/bench-lease", cwd=args.dir)
+    got = h.interleaved_medians({"lease": run}, args.rounds)["lease"]
+    rows = [[kind, h.at_most(nanoseconds, 200)] for kind, nanoseconds in got.items()]
+    h.print_table("A lease on a resident tensor", [["lease", "ns"], *rows])
+
+
+def experts(args):
+    run = partial(h.run_json, args.build / "examples/moe/spillway-moe", "--swap-dir", args.dir)
+    got = h.interleaved_medians({"hints and plan": run, "LRU": partial(run, "--lru")}, args.rounds)
+    rows = [
+        [name, f"{one['tokens_per_second']:.0f}", f"{one['bytes_read_per_token'] / h.MIB:.1f}"]
+        for name, one in got.items()
+    ]
+    h.print_table("A mixture of experts", [["cache", "tokens/s", "MiB read a token"], *rows])
+
+
+def main():
+    parser = h.parser(__doc__)
+    parser.add_argument("--model", type=Path, required=True)
+    parser.add_argument("--only", choices=["1", "128", "leases", "experts"], nargs="+")
+    parser.add_argument("--no-rivals", dest="rivals", action="store_false")
+    args = parser.parse_args()
+    copy = args.dir / "aligned-gpt2"
+    try:
+        for part in args.only or ["1", "128", "leases", "experts"]:
+            if part.isdigit():
+                streaming(args, int(part), copy, aligned_copy(args.model, copy))
+            else:
+                {"leases": leases, "experts": experts}[part](args)
+    finally:
+        shutil.rmtree(copy, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

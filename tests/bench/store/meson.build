@@ -1,0 +1,2 @@
+executable('bench-gpt2', 'bench_gpt2.cpp', dependencies: bench_dep)
+executable('bench-lease', 'bench_lease.cpp', dependencies: bench_dep)

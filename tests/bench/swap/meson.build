@@ -1,0 +1,1 @@
+executable('bench-swap', 'bench_swap.cpp', dependencies: bench_dep)
