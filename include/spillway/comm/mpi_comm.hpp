@@ -49,6 +49,7 @@ class MpiComm {
     struct Offer {
       int color;
       int key;
+      std::int64_t old_rank;
       detail::MpiLink::Member member;
       std::uint64_t scratch_bytes;
     };
@@ -58,11 +59,12 @@ class MpiComm {
         request.timeout_seconds != 0 ? request.timeout_seconds : engine_->timeout_seconds();
     check_options({timeout, scratch});
     const Offer own{
-        request.color, request.key, {link.world->rank(), link.world->take_tags()}, scratch};
+        request.color, request.key, rank(), {link.world->rank(), link.world->take_tags()}, scratch};
     std::vector<Offer> offers = gather_values(*this, own, "split");
     std::erase_if(offers, [&](const Offer& offer) { return offer.color != own.color; });
-    std::stable_sort(offers.begin(), offers.end(),
-                     [](const Offer& a, const Offer& b) { return a.key < b.key; });
+    std::sort(offers.begin(), offers.end(), [](const Offer& a, const Offer& b) {
+      return std::pair(a.key, a.old_rank) < std::pair(b.key, b.old_rank);
+    });
     for (const Offer& offer : offers) {
       if (offer.member.world_rank == own.member.world_rank) link.rank = link.members.size();
       link.members.push_back(offer.member);

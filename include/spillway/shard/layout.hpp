@@ -300,7 +300,7 @@ constexpr Layout fully_shard_layout(DType dtype, const Shape& shape, const Shape
     const std::optional<int> dim = detail::cut_dim(*tp_placement);
     const auto tp = static_cast<int>(mesh[mesh.rank() - 1]);
     if (dim && *dim % static_cast<int>(shape.rank()) == 0 && tp > 1) {
-      placements[mesh.rank() - 2] = StridedShard{0, tp};
+      placements[mesh.rank() - 2] = Placement(StridedShard{0, tp});
     }
     placements.push_back(*tp_placement);
   }

@@ -33,7 +33,7 @@ struct Kwarg {
   static constexpr std::string_view key = Key.view();
   T value;
 
-  friend constexpr bool operator==(const Kwarg&, const Kwarg&) = default;
+  friend bool operator==(const Kwarg&, const Kwarg&) = default;
 };
 
 /// `kwarg<"mask">(mask)`
