@@ -34,8 +34,9 @@ struct DTensorExtensionsOptions {
 template <Accelerator Acc = CpuAccelerator>
 class DTensorExtensions {
  public:
-  explicit DTensorExtensions(Acc accelerator = {}, DTensorExtensionsOptions<Acc> options = {})
-      : accelerator_(std::move(accelerator)), options_(std::move(options)) {
+  explicit DTensorExtensions(const Acc& accelerator = {},
+                             DTensorExtensionsOptions<Acc> options = {})
+      : accelerator_(accelerator), options_(std::move(options)) {
     if (options_.devices_per_node == 0) options_.devices_per_node = accelerator_.device_count();
     if (options_.devices_per_node < 1) {
       detail::fail(Errc::invalid_argument, "DTensorExtensions: devices_per_node is ",

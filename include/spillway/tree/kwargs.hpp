@@ -59,6 +59,12 @@ constexpr bool distinct_keys() {
   return ((KwargKeys<Keys...>::index_of(Keys.view()) == index++) && ...);
 }
 
+/// Moves an item out of a tuple, unless it is a reference.
+template <std::size_t Index, class Tuple>
+constexpr std::tuple_element_t<Index, Tuple>&& take_item(Tuple& tuple) {
+  return std::get<Index>(std::move(tuple));
+}
+
 }  // namespace detail
 
 /// The value of one of a tuple of Kwargs: `get_kwarg<"mask">(kwargs)`.
@@ -87,10 +93,10 @@ constexpr auto unpack_kwargs(std::tuple<Flat...> flat, KwargKeys<Keys...>) {
     constexpr std::size_t positional = sizeof...(Flat) - sizeof...(Keys);
     return [&]<std::size_t... Arg, std::size_t... Key>(std::index_sequence<Arg...>,
                                                        std::index_sequence<Key...>) {
-      using Args = std::tuple<std::tuple_element_t<Arg, std::tuple<Flat...>>...>;
+      using All = std::tuple<Flat...>;
       return std::pair(
-          Args(std::get<Arg>(std::move(flat))...),
-          std::make_tuple(kwarg<Keys>(std::get<positional + Key>(std::move(flat)))...));
+          std::tuple<std::tuple_element_t<Arg, All>...>(detail::take_item<Arg>(flat)...),
+          std::make_tuple(kwarg<Keys>(detail::take_item<positional + Key>(flat))...));
     }(std::make_index_sequence<positional>(), std::make_index_sequence<sizeof...(Keys)>());
   }
 }
