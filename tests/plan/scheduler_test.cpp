@@ -215,6 +215,17 @@ TEST_CASE("when the link is the bottleneck it never idles, and nearly all memory
   CHECK(PrefetchScheduler<>().step_seconds(trace, budget_bytes) < 1.25 * least_seconds);
 }
 
+TEST_CASE("slack is taken from what is kept, and goes to the transfers") {
+  Trace trace = test::inference_trace(60, 0.1e-3);
+  const std::uint64_t budget_bytes = test::total_bytes(trace) / 2;
+  const Plan tight = PrefetchScheduler<>().plan(trace, budget_bytes);
+  trace.slack_bytes = budget_bytes / 4;
+  const Plan slack = PrefetchScheduler<>().plan(trace, budget_bytes);
+  CHECK(bytes_moved(trace, slack, SpanKind::read) >=
+        bytes_moved(trace, tight, SpanKind::read) + trace.slack_bytes / 2);
+  CHECK(slack.peak_bytes() > budget_bytes - trace.slack_bytes / 2);
+}
+
 TEST_CASE("training keeps the optimizer's state, and spills activations behind the compute") {
   const Trace trace = test::training_trace(20, 3e-3);
   const double compute = test::compute_seconds(trace);
@@ -267,7 +278,7 @@ TEST_CASE(
     "every plan for a random trace is valid and repeatable, and keeps up with the baselines") {
   for (unsigned seed = 0; seed < test::seed_count(200); ++seed) {
     INFO("seed " << seed);
-    const Trace trace = test::random_trace(seed, {1 + seed % 17, 1 + seed % 41, seed % 2 == 1});
+    Trace trace = test::random_trace(seed, {1 + seed % 17, 1 + seed % 41, seed % 2 == 1});
     const std::uint64_t budget_bytes = PrefetchScheduler<>().least_budget(trace) +
                                        test::total_bytes(trace) * (seed % 7) * (seed % 7) / 36;
     const PrefetchScheduler<> joint({.effort = seed % 10 == 0 ? 0 : 0.2});
@@ -285,6 +296,8 @@ TEST_CASE(
       const double leeway = strategy == Strategy::demand ? 1 + 1e-6 : 1.1;
       if (seed % 10 != 0) REQUIRE(plan.step_seconds() <= baseline.step_seconds() * leeway);
     }
+    trace.slack_bytes = seed % 9 == 0 ? unlimited : budget_bytes / (2 + seed % 5);
+    require_valid(trace, joint.plan(trace, budget_bytes), budget_bytes);
   }
 }
 

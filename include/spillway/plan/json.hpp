@@ -67,7 +67,8 @@ inline Trace trace_from_json(std::string_view text) {
                 .tensors = root["tensors"].list([](const JsonField& tensor) {
                   return TraceTensor{tensor["name"].text(), tensor["bytes"].whole()};
                 }),
-                .ops = root["ops"].list(detail::read_op)};
+                .ops = root["ops"].list(detail::read_op),
+                .slack_bytes = root["slack_bytes"].missing() ? 0 : root["slack_bytes"].whole()};
     detail::check_trace(trace);
     return trace;
   });
@@ -107,6 +108,7 @@ inline std::string to_json(const Trace& trace) {
                   optional_member("discards", op.discards), '}');
   };
   return concat("{\"format\": \"", trace_format, "\", \"budget_bytes\": ", trace.budget_bytes,
+                trace.slack_bytes == 0 ? "" : concat(", \"slack_bytes\": ", trace.slack_bytes),
                 link_member("link", trace.link), link_member("write_link", trace.write_link),
                 ",\n \"tensors\": ", json_list(trace.tensors, ",", tensor_text),
                 ",\n \"ops\": ", json_list(trace.ops, ",", op_text), "}\n");

@@ -118,7 +118,8 @@ class PrefetchScheduler {
           .plan();
     }
     if (auto everything = keep_everything(problem)) return *std::move(everything);
-    return detail::planning::JointSearch(problem, model).plan(options_.effort);
+    const auto tight = detail::planning::without_slack(problem, trace.slack_bytes);
+    return detail::planning::JointSearch(tight, model).plan(options_.effort, problem);
   }
 
   std::optional<Model> model_;

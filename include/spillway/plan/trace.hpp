@@ -44,6 +44,9 @@ struct Trace {
   std::vector<LinkPoint> write_link{};
   std::vector<TraceTensor> tensors{};
   std::vector<TraceOp> ops{};
+  /// Memory that the joint strategy leaves to transfers, beyond what they need on a link that is as
+  /// regular as its model. A real drive reaches its speed only with several requests queued.
+  std::uint64_t slack_bytes = 0;
 };
 
 }  // namespace spillway

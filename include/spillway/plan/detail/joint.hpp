@@ -36,6 +36,14 @@ inline std::optional<Plan> keep_everything(const GapProblem& problem) {
   return Plan(std::move(resident), {});
 }
 
+inline GapProblem without_slack(GapProblem problem, std::uint64_t slack_bytes) {
+  for (Position i = 0; i < problem.ops; ++i) {
+    std::int64_t& room = problem.room_bytes.in_step(i);
+    room -= static_cast<std::int64_t>(std::min(static_cast<std::uint64_t>(room), slack_bytes));
+  }
+  return problem;
+}
+
 /// Its work is counted in trials, each a few linear passes, and never in time: so it is repeatable.
 template <CostModel Model>
 class JointSearch {
@@ -47,7 +55,8 @@ class JointSearch {
         op_seconds_(problem.op_seconds),
         ideal_seconds_(problem.compute_seconds) {}
 
-  Plan plan(double effort) && {
+  /// `roomy` is the same problem with at least as much room, which is left to the transfers.
+  Plan plan(double effort, const GapProblem& roomy) && {
     // Small traces get hundreds of trials, and large ones little more than the search for a
     // reserve.
     const double size =
@@ -62,7 +71,12 @@ class JointSearch {
       search();
     }
     keep_what_is_spare();
-    return to_plan(problem_, best_.schedule, true);
+    if (roomy.room_bytes.values() == problem_.room_bytes.values())
+      return to_plan(problem_, best_.schedule, true);
+    Schedule schedule =
+        make_schedule(roomy, std::move(best_.schedule.kept), {.share = best_.behind.share});
+    fuse_fetches(roomy, roomy.op_seconds, model_, best_.fusion, schedule);
+    return to_plan(roomy, schedule, true);
   }
 
  private:
