@@ -35,7 +35,7 @@ class Tuner {
     size_trials();
     std::vector<IoOptions> candidates{IoOptions{}};
     for (const auto& [request, in_flight] :
-         {std::pair{256_KiB, 4_MiB}, {1_MiB, 4_MiB}, {1_MiB, 16_MiB}, {4_MiB, 32_MiB}}) {
+         {std::pair{256_KiB, 4_MiB}, {1_MiB, 4_MiB}, {2_MiB, 16_MiB}, {4_MiB, 32_MiB}}) {
       candidates.push_back({.request_bytes = request, .in_flight_bytes = in_flight});
     }
     // The candidates take turns, so that a slow spell does not fall on one of them.

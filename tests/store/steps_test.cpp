@@ -76,7 +76,7 @@ TEST_CASE("a plan keeps what fits, where LRU would keep nothing") {
     const auto step = store.step();
     REQUIRE(weights.check_all(store));
   }
-  CHECK(store.stats().prefetches + store.stats().demand_fetches - fetches <= 26);
+  CHECK(store.stats().prefetches + store.stats().demand_fetches - fetches <= 30);
 }
 
 TEST_CASE("every strategy gives the right data") {
@@ -154,7 +154,7 @@ TEST_CASE("tensors that are created and erased in each step are planned by name"
   }
   const StoreStats after = store.stats();
   CHECK(after.off_plan_accesses == 0);
-  CHECK(after.bytes_written - before.bytes_written <= 26 * tensor_bytes);
+  CHECK(after.bytes_written - before.bytes_written <= 30 * tensor_bytes);
   CHECK(after.used_bytes == store.reserved_bytes());
 }
 

@@ -210,6 +210,18 @@ TEST_CASE("disk use stays near the live data through churn, and falls with it") 
   CHECK(blocks_bytes(swap_file_in(dir.path())) <= swapper.stats().disk_bytes + 1_MiB);
 }
 
+TEST_CASE("a batch of borrowed overwrites needs little more room than its data") {
+  const TempDir dir;
+  AsyncSwapper<> swapper({.dirs = {dir.path()}, .disk_quota_bytes = 11_MiB});
+  const auto value = random_bytes(1_MiB, 1);
+  for (int turn = 0; turn < 30; ++turn) swapper.swap_out(std::to_string(turn % 10), value, borrow);
+  swapper.flush();
+  const auto too_large = random_bytes(2_MiB, 2);
+  const Ticket refused = swapper.swap_out("0", too_large, borrow);
+  check_error(Errc::no_space, [&] { swapper.wait(refused); }, "'0'", "quota");
+  CHECK(holds(swapper, "0", value));
+}
+
 TEST_CASE("the quota is hard, and can be used to the last block") {
   const TempDir dir;
   AsyncSwapper<> swapper({.dirs = {dir.path()}, .disk_quota_bytes = 3_MiB});

@@ -20,7 +20,7 @@ struct SwapOptions {
   /// Existing folders, best on different drives. Data is striped over them.
   std::vector<std::filesystem::path> dirs{};
   /// Memory that the swapper allocates for copies. With 0, all of it comes from `add_buffers`.
-  std::size_t staging_bytes = 48_MiB;
+  std::size_t staging_bytes = 24_MiB;
   /// The most that all swap files may take. An overwrite needs room for both values.
   std::uint64_t disk_quota_bytes = unlimited;
   IoOptions io{};
@@ -174,7 +174,8 @@ class AsyncSwapper {
         : staging(detail::round_down(options.staging_bytes, Alignment)),
           engine(std::move(backend), options.io, Alignment,
                  detail::chunk_bytes_for(options.staging_bytes, Alignment)),
-          space(queue, options.dirs, options.disk_quota_bytes) {
+          space(queue, options.dirs, options.disk_quota_bytes),
+          keys(queue, space, tickets, options.io) {
       queue.add_staging(staging.bytes(),
                         std::min(queue.limits().direct_bytes, staging.bytes().size() / 2), false);
     }
@@ -185,7 +186,7 @@ class AsyncSwapper {
     detail::TransferQueue& queue = engine.queue();
     detail::SwapSpace space;
     detail::TicketOffice tickets{queue};
-    detail::KeyTable keys{queue, space, tickets};
+    detail::KeyTable keys;
     detail::TensorFiles files{queue, tickets};
     std::mutex supplied_mutex;
     std::vector<std::span<std::byte>> supplied;

@@ -27,7 +27,7 @@ class TensorFiles {
                const TensorFileOptions& options) {
     const std::uint64_t padded = padded_bytes(tensor, options);
     const std::lock_guard lock(mutex_);
-    const JobPtr job = make_job(Direction::write, "swap_out_files");
+    const JobPtr job = make_job(Direction::write, "swap_out_files", path.native());
     File& file = open(job, path, File::Mode::replace);
     PartLimits limits = queue_.limits();
     limits.direct_bytes = 0;
@@ -43,7 +43,7 @@ class TensorFiles {
       tickets_.note_outcome(ended);
     };
     recent_.push_back({path.filename(), job});
-    queue_.submit_staged(job);
+    queue_.submit_staged(job, [](const Part& part) { part.copy_to_staging(); });
     return job;
   }
 
@@ -51,7 +51,7 @@ class TensorFiles {
               const TensorFileOptions& options) {
     const std::uint64_t padded = padded_bytes(tensor, options);
     const std::lock_guard lock(mutex_);
-    const JobPtr job = make_job(Direction::read, "swap_in_files");
+    const JobPtr job = make_job(Direction::read, "swap_in_files", path.native());
     File& file = open(job, path, File::Mode::read);
     if (const auto size = file.size_bytes(); size != padded && size != tensor.size_bytes()) {
       fail(Errc::mismatch, "swap_in_files: ", file.name(), " has ", size, " bytes, but ",
@@ -93,7 +93,7 @@ class TensorFiles {
       if (use.name != name || use.job->direction != Direction::write) return;
       queue_.wait(*use.job);
       if (mode == File::Mode::read && use.job->error && !use.job->reported) {
-        throw with_context(*use.job->error, job->label);
+        throw with_context(*use.job->error, job->label());
       }
     };
     std::for_each(failed_.begin(), failed_.end(), follow);

@@ -13,7 +13,9 @@
 
 #include <spillway/core/direction.hpp>
 #include <spillway/io/detail/file.hpp>
+#include <spillway/io/detail/one_or_more.hpp>
 #include <spillway/io/detail/staging_pool.hpp>
+#include <spillway/io/detail/stream_copy.hpp>
 
 namespace spillway::detail {
 
@@ -33,22 +35,27 @@ struct Part {
 
   /// A write's window: its data, then zeros.
   void copy_to_staging() const {
-    std::memcpy(memory, data.data(), data.size());
+    stream_copy(memory, data.data(), data.size());
+    end_copy();
+  }
+  void end_copy() const {
+    stream_fence();
     std::memset(memory + data.size(), 0, window.bytes - data.size());
   }
 };
 
 struct Job : std::enable_shared_from_this<Job> {
   Direction direction = Direction::read;
-  std::vector<Part> parts;
+  OneOrMore<Part> parts;
   /// Sees each part's window once it is whole in `memory`, and may throw to fail the job. Parts
-  /// come in any order, on any thread.
+  /// come in any order, on the I/O thread.
   std::function<void(const Part&)> inspect;
   /// Runs on the I/O thread when no part is left, before anyone sees `done`. It may throw too.
   std::function<void(Job&)> finish;
   /// What the parts point to. Let go, with the functions above, before `done`.
   std::shared_ptr<void> owner;
-  std::string label;  ///< Starts the message of a failure.
+  const char* operation = "";  ///< These two start the message of a failure.
+  std::string subject;
 
   std::optional<Error> error;  ///< Settled once `done`, as are the times.
   Clock::time_point started_at{};
@@ -58,19 +65,21 @@ struct Job : std::enable_shared_from_this<Job> {
 
   std::uint64_t serial = 0;    ///< The queue's order of admission, from 1.
   std::size_t parts_left = 0;  ///< The I/O thread's count.
-  bool staged = false;         ///< The caller has copied and inspected the parts.
+  bool staged = false;         ///< The caller has copied the parts, and `inspect` is not called.
 
+  std::string label() const { return concat(operation, " '", subject, '\''); }
   void set_error(const Error& cause) {
-    if (!error) error = with_context(cause, label);
+    if (!error) error = with_context(cause, label());
   }
 };
 
 using JobPtr = std::shared_ptr<Job>;
 
-inline JobPtr make_job(Direction direction, std::string label) {
+inline JobPtr make_job(Direction direction, const char* operation, std::string_view subject) {
   auto job = std::make_shared<Job>();
   job->direction = direction;
-  job->label = std::move(label);
+  job->operation = operation;
+  job->subject = subject;
   return job;
 }
 

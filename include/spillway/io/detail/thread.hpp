@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <mutex>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -10,6 +11,17 @@
 #include <spillway/core/error.hpp>
 
 namespace spillway::detail {
+
+/// Takes a lock that is held only for moments, by spinning a little before sleeping.
+inline std::unique_lock<std::mutex> lock_briefly(std::mutex& mutex) {
+  for (int attempt = 0; attempt < 200; ++attempt) {
+    if (mutex.try_lock()) return {mutex, std::adopt_lock};
+#if defined(__x86_64__) && !defined(__CUDACC__)
+    __builtin_ia32_pause();
+#endif
+  }
+  return std::unique_lock(mutex);
+}
 
 /// Starts a thread with signals blocked, so that the program's own threads get them, and a write
 /// past the file-size limit gives EFBIG instead of a fatal SIGXFSZ.

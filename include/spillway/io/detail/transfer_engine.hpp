@@ -131,7 +131,7 @@ class RequestTable {
     } catch (const Error& error) {
       job.set_error(error);
     }
-    job.parts = std::vector<Part>();
+    job.parts = {};
     job.inspect = nullptr;
     job.finish = nullptr;
     job.owner.reset();

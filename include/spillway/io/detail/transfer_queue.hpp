@@ -8,6 +8,7 @@
 
 #include <spillway/core/timer.hpp>
 #include <spillway/io/detail/request.hpp>
+#include <spillway/io/detail/thread.hpp>
 
 namespace spillway::detail {
 
@@ -52,20 +53,22 @@ class TransferQueue {
   }
 
   void submit(JobPtr job, Urgency urgency) {
-    std::unique_lock lock(mutex_);
+    Lock lock = lock_briefly(mutex_);
     count_in(*job);
     const std::size_t count = job->parts.size();
     (urgency == Urgency::demand ? demand_ : background_).push_back({std::move(job), 0, count});
     rouse(lock);
   }
 
-  /// Submits a write after copying it to staging on this thread, blocking while that is full. Small
-  /// writes are held to share a request, until their buffer is full or someone waits.
-  void submit_staged(const JobPtr& job) {
+  /// Submits a write after `copy(part)` has filled its staging on this thread, blocking while that
+  /// is full. Small writes are held to share a request, until their buffer is full or someone
+  /// waits.
+  template <class Copy>
+  void submit_staged(const JobPtr& job, Copy copy) {
     if (job->parts.empty()) return submit(job, Urgency::background);
     job->staged = true;
     const std::size_t count = job->parts.size();
-    std::unique_lock lock(mutex_);
+    Lock lock = lock_briefly(mutex_);
     count_in(*job);
     for (std::size_t i = 0; i < count; ++i) {
       Part& part = job->parts[i];
@@ -74,9 +77,8 @@ class TransferQueue {
         return send_held(lock);
       }
       lock.unlock();
-      part.copy_to_staging();
-      if (job->inspect) job->inspect(part);
-      lock.lock();
+      copy(part);
+      lock = lock_briefly(mutex_);
       held_.push_back({job, i, i + 1});
       const bool ends_large_write = i + 1 == count && count > 1;
       if (ends_large_write || staging_.filling() != part.staging ||
@@ -171,7 +173,7 @@ class TransferQueue {
 
   /// Fills `request` with the next work. If there is none, new work will call `wake`.
   bool take(Request& request) {
-    const std::lock_guard lock(mutex_);
+    const Lock lock = lock_briefly(mutex_);
     const bool was_starved = std::exchange(starved_, false);
     listening_ = !take_from(demand_, request) && !take_from(staged_, request) &&
                  !take_from(background_, request) &&
@@ -182,7 +184,7 @@ class TransferQueue {
 
   /// Frees the staging of a request that has ended, marks `finished` as done, and adds to totals.
   void retire(const Request& request, std::span<const JobPtr> finished, const IoStats& added) {
-    std::unique_lock lock(mutex_);
+    Lock lock = lock_briefly(mutex_);
     for (StagingBuffer* buffer : request.staging()) staging_.return_slice(*buffer);
     for (const JobPtr& job : finished) {
       for (Drain& drain : drains_) drain.jobs_left -= job->serial <= drain.last_serial ? 1 : 0;
@@ -219,8 +221,7 @@ class TransferQueue {
   }
 
   void count_in(Job& job) {
-    if (job.serial != 0) return;
-    job.serial = ++last_serial_;
+    if (job.serial == 0) job.serial = ++last_serial_;
     job.parts_left = job.parts.size();
   }
 

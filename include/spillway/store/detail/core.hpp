@@ -21,7 +21,8 @@ class Core {
   Core(const StoreOptions& options, TransferQueue& queue)
       : queue_(queue),
         space_(queue, options.swap_dirs, options.disk_quota_bytes),
-        residency_(options.budget, catalog_, mover_, meter_) {}
+        residency_(options.budget, catalog_, mover_, meter_),
+        director_(catalog_, residency_, meter_, options.io) {}
   Core(const Core&) = delete;
   Core& operator=(const Core&) = delete;
   ~Core() { queue_.drain(); }
@@ -303,7 +304,7 @@ class Core {
   Catalog catalog_;
   Mover mover_{queue_, space_};
   Residency residency_;
-  Director director_{catalog_, residency_, meter_};
+  Director director_;
   std::map<std::pair<dev_t, ino_t>, std::weak_ptr<File>> files_;
   int wanting_room_ = 0;  ///< Calls that wait for memory, which prefetches must leave to them.
 };

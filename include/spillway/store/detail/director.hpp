@@ -15,8 +15,13 @@ namespace spillway::detail {
 /// evictions. Nothing it does is needed for the right data. The store's lock covers every call.
 class Director {
  public:
-  Director(Catalog& catalog, Residency& residency, Meter& meter)
-      : catalog_(catalog), residency_(residency), meter_(meter), recorder_(meter) {}
+  /// Plans leave room to keep the drive's queue full, and to refill it while it works.
+  Director(Catalog& catalog, Residency& residency, Meter& meter, const IoOptions& io)
+      : catalog_(catalog),
+        residency_(residency),
+        meter_(meter),
+        slack_bytes_(io.in_flight_bytes + io.in_flight_bytes / 2),
+        recorder_(meter) {}
 
   template <class Scheduler>
   void begin_step(std::string_view name, Scheduler& scheduler) {
@@ -139,6 +144,7 @@ class Director {
 
   Trace trace_of(const Phase& phase, std::vector<std::uint64_t>& keys) const {
     Trace trace = phase.latest().to_trace(residency_.budget().usable_bytes(), keys);
+    trace.slack_bytes = std::min(slack_bytes_, trace.budget_bytes / 4);
     trace.link = meter_.reads.points();
     trace.write_link = meter_.writes.points();
     if (trace.link.empty()) trace.link = trace.write_link;
@@ -194,6 +200,7 @@ class Director {
   Catalog& catalog_;
   Residency& residency_;
   Meter& meter_;
+  std::uint64_t slack_bytes_;
   Recorder recorder_;
   std::map<std::string, Phase, std::less<>> phases_;
   Phase* phase_ = nullptr;  ///< Of the open step, or else the last one. So is the script.

@@ -71,7 +71,7 @@ class Meter {
     (read ? totals.bytes_read : totals.bytes_written) += bytes;
     (read ? reads : writes).note_transfer(bytes, seconds_between(job.started_at, job.finished_at));
     if (drawing()) {
-      draw(read ? SpanKind::read : SpanKind::write, job.label, job.started_at, job.finished_at,
+      draw(read ? SpanKind::read : SpanKind::write, job.subject, job.started_at, job.finished_at,
            bytes);
     }
   }

@@ -55,16 +55,18 @@ class Mover {
   void write_back(Entry& entry) {
     entry.error.reset();
     ContentMap& contents = entry.tensor->contents;
-    const std::string label = concat("write-back of '", label_of(entry), '\'');
+    const std::string label = label_of(entry);
     try {
       for (const Extent piece : owned_pieces(entry, entry.range)) {
         contents.forget_value(piece);
-        SwapSpace::ValuePtr value = space_.allocate(piece.bytes);
-        JobPtr job = space_.write_job(value, bytes_of(entry, piece), label, true);
+        auto value = std::make_shared<SwapSpace::Value>(space_, piece.bytes);
+        space_.allocate(*value);
+        JobPtr job = make_job(Direction::write, "write-back of", label);
+        space_.plan_write(*job, value, bytes_of(entry, piece), true);
         start({std::move(job), &entry, piece, std::move(value)}, Urgency::background);
       }
     } catch (const Error& error) {
-      entry.error = with_context(error, label);
+      entry.error = with_context(error, concat("write-back of '", label, '\''));
     }
   }
 
@@ -109,13 +111,11 @@ class Mover {
       std::memset(to.data(), 0, to.size());
       return 0;
     }
-    std::string label = concat("fetch of '", label_of(entry), '\'');
-    JobPtr job;
+    JobPtr job = make_job(Direction::read, "fetch of", label_of(entry));
     if (source.value) {
-      job = space_.read_job(source.value, piece.offset - source.value_start, to, std::move(label),
-                            piece.end() == entry.range.end());
+      space_.plan_read(*job, source.value, piece.offset - source.value_start, to,
+                       piece.end() == entry.range.end());
     } else {
-      job = make_job(Direction::read, std::move(label));
       const Tensor& tensor = *entry.tensor;
       job->owner = tensor.file;
       if (piece == entry.range) read_in_place(*job, entry);
@@ -154,7 +154,7 @@ class Mover {
       std::memmove(part.memory, part.memory + cut, part.data.size() - cut);
     };
     job.finish = [seams, slide](Job& ended) {
-      for (const Part& part : std::span(ended.parts).subspan(1)) {
+      for (const Part& part : std::span(ended.parts.begin() + 1, ended.parts.end())) {
         std::memcpy(part.memory - slide, (*seams)[part.item].data(),
                     std::min(slide, part.data.size()));
       }

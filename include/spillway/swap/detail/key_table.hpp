@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include <spillway/swap/detail/swap_space.hpp>
+#include <spillway/swap/detail/write_gate.hpp>
 #include <spillway/swap/ticket.hpp>
 
 namespace spillway::detail {
@@ -16,71 +16,75 @@ namespace spillway::detail {
 /// another. Thread-safe.
 class KeyTable {
  public:
-  KeyTable(TransferQueue& queue, SwapSpace& space, TicketOffice& tickets)
-      : queue_(queue), space_(space), tickets_(tickets) {}
+  KeyTable(TransferQueue& queue, SwapSpace& space, TicketOffice& tickets, const IoOptions& io)
+      : queue_(queue),
+        space_(space),
+        tickets_(tickets),
+        gate_(queue, space, 3 * io.in_flight_bytes) {}
 
   JobPtr write(std::string_view key, std::span<const std::byte> source, bool borrowed) {
-    std::string label = concat("swap_out '", key, '\'');
-    ValuePtr value = allocate(source.size(), label);
-    JobPtr job = space_.write_job(value, source, std::move(label));
+    JobPtr job = make_job(Direction::write, "swap_out", key);
+    auto value = std::make_shared<SwapSpace::Value>(space_, source.size());
+    if (!borrowed) gate_.begin_copy(*job, *value);
     {
-      const std::lock_guard lock(mutex_);
-      auto found = slots_.find(key);
-      if (found == slots_.end()) {
-        auto slot = std::make_shared<Slot>();
-        slot->key = key;
-        found = slots_.emplace(slot->key, slot).first;
-      }
-      found->second->attempts.push_back({job, std::move(value), {}});
-      job->finish = [this, slot = found->second](Job& ended) { end_write(*slot, ended); };
+      const auto lock = lock_briefly(mutex_);
+      Slot& slot = slots_[job->subject];
+      slot.attempts.push_back({job, value, {}});
+      job->finish = [this, &slot](Job& ended) { end_write(slot, ended); };
     }
-    if (borrowed) queue_.submit(job, Urgency::background);
-    if (!borrowed) queue_.submit_staged(job);
+    if (borrowed) {
+      gate_.begin_borrowed(job, std::move(value), source);
+    } else {
+      space_.plan_write(*job, value, source);
+      queue_.submit_staged(job, [&](const Part& part) { SwapSpace::stage(*value, part); });
+    }
     return job;
   }
 
   /// Reads from `start`, or the whole value if that is not given.
   JobPtr read(std::string_view key, std::optional<std::uint64_t> start,
               std::span<std::byte> destination) {
-    std::string label = concat("swap_in '", key, '\'');
-    std::unique_lock lock(mutex_);
-    const auto [value, attempt] = current(key, label);
+    JobPtr job = make_job(Direction::read, "swap_in", key);
+    auto lock = lock_briefly(mutex_);
+    const auto [value, attempt] = current(key, job->operation);
     if (start ? *start > value->bytes() || destination.size() > value->bytes() - *start
               : destination.size() != value->bytes()) {
-      fail(Errc::mismatch, label, ": it holds ", value->bytes(), " bytes, but ", destination.size(),
-           " were asked for", start ? concat(" at offset ", *start) : "");
+      fail(Errc::mismatch, job->label(), ": it holds ", value->bytes(), " bytes, but ",
+           destination.size(), " were asked for", start ? concat(" at offset ", *start) : "");
     }
-    JobPtr job = space_.read_job(value, start.value_or(0), destination, std::move(label));
+    Read read{job, start.value_or(0), destination};
     job->finish = [this](Job& ended) { tickets_.note_outcome(ended); };
     if (attempt != nullptr) {
       queue_.admit(*job);
-      attempt->reads.push_back(job);
+      attempt->reads.push_back(std::move(read));
+      lock.unlock();
+      queue_.send_held();
+      return job;
     }
     lock.unlock();
-    if (attempt != nullptr) queue_.send_held();
-    if (attempt == nullptr) queue_.submit(job, Urgency::demand);
+    start_read(read, value);
     return job;
   }
 
   std::size_t size_bytes(std::string_view key) {
     const std::lock_guard lock(mutex_);
-    return current(key, concat("size_bytes '", key, '\'')).first->bytes();
+    return current(key, "size_bytes").first->bytes();
   }
 
   bool contains(std::string_view key) {
     const std::lock_guard lock(mutex_);
-    const Slot* slot = find(key);
-    return slot != nullptr;
+    return find(key) != nullptr;
   }
 
   void erase(std::string_view key) {
     const std::lock_guard lock(mutex_);
     const auto found = slots_.find(key);
     if (found == slots_.end()) return;
-    const std::shared_ptr<Slot> slot = found->second;
-    slots_.erase(found);
-    slot->erased = true;
-    set_value(*slot, nullptr);
+    Slot& slot = found->second;
+    slot.erased = true;
+    set_value(slot, nullptr);
+    auto node = slots_.extract(found);
+    if (slot.writing()) erased_.emplace(&slot, std::move(node));
   }
 
   /// The keys, and the bytes that are safely stored under them.
@@ -92,82 +96,100 @@ class KeyTable {
  private:
   using ValuePtr = SwapSpace::ValuePtr;
 
+  struct Read {
+    JobPtr job;
+    std::uint64_t start;
+    std::span<std::byte> destination;
+  };
   /// A write that is under way, or has failed, in which case it has no value.
   struct Attempt {
     JobPtr job;
     ValuePtr value;
-    std::vector<JobPtr> reads;  ///< They start when it ends.
-    bool superseded = false;    ///< A later write has already succeeded.
+    std::vector<Read> reads;  ///< They start when it ends.
+    bool superseded = false;  ///< A later write has already succeeded.
   };
   struct Slot {
-    std::string key;
     ValuePtr value;
     std::vector<Attempt> attempts;  ///< Oldest first.
     bool erased = false;
-  };
 
-  ValuePtr allocate(std::size_t bytes, const std::string& label) {
-    for (bool drained = false;; drained = true) {
-      try {
-        return space_.allocate(bytes);
-      } catch (const Error& error) {
-        if (drained) throw with_context(error, label);
-      }
-      queue_.drain();  // Overwrites under way free the room of their earlier values.
+    bool writing() const {
+      return std::any_of(attempts.begin(), attempts.end(),
+                         [](const Attempt& a) { return a.value != nullptr; });
     }
-  }
+  };
+  struct KeyHash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+  using Slots = std::unordered_map<std::string, Slot, KeyHash, std::equal_to<>>;
 
   /// The slot of a key that has a value or may get one, with its reported failures forgotten.
   Slot* find(std::string_view key) {
     const auto found = slots_.find(key);
     if (found == slots_.end()) return nullptr;
-    Slot& slot = *found->second;
+    Slot& slot = found->second;
     std::erase_if(slot.attempts, [](const Attempt& a) { return !a.value && a.job->reported; });
     return slot.value || !slot.attempts.empty() ? &slot : nullptr;
   }
 
   /// What a read of `key` sees now, and the write that it must wait for, if any.
-  std::pair<ValuePtr, Attempt*> current(std::string_view key, const std::string& label) {
+  std::pair<ValuePtr, Attempt*> current(std::string_view key, const char* operation) {
+    const auto label = [&] { return concat(operation, " '", key, '\''); };
     Slot* slot = find(key);
-    if (slot == nullptr) fail(Errc::unknown_tensor, label, ": nothing is stored under this key");
+    if (slot == nullptr) fail(Errc::unknown_tensor, label(), ": nothing is stored under this key");
     if (slot->attempts.empty() || slot->attempts.back().superseded) return {slot->value, nullptr};
     Attempt& last = slot->attempts.back();
-    if (!last.value) throw with_context(*last.job->error, label);
+    if (!last.value) throw with_context(*last.job->error, label());
     return {last.value, &last};
   }
 
-  void set_value(Slot& slot, ValuePtr value) {
+  /// Returns the earlier value.
+  ValuePtr set_value(Slot& slot, ValuePtr value) {
     if (slot.value) --stored_keys_, stored_bytes_ -= slot.value->bytes();
-    slot.value = std::move(value);
+    slot.value.swap(value);
     if (slot.value) ++stored_keys_, stored_bytes_ += slot.value->bytes();
+    return value;
+  }
+
+  void start_read(const Read& read, const ValuePtr& value) {
+    if (!read.job->error) space_.plan_read(*read.job, value, read.start, read.destination);
+    queue_.submit(read.job, Urgency::demand);
   }
 
   void end_write(Slot& slot, Job& job) {
-    std::unique_lock lock(mutex_);
+    auto lock = lock_briefly(mutex_);
     const auto attempt = std::find_if(slot.attempts.begin(), slot.attempts.end(),
                                       [&](const Attempt& a) { return a.job.get() == &job; });
-    const std::vector<JobPtr> reads = std::move(attempt->reads);
+    const std::vector<Read> reads = std::move(attempt->reads);
     ValuePtr value = std::move(attempt->value);
+    ValuePtr earlier;
     if (!job.error && !attempt->superseded) {
-      if (!slot.erased) set_value(slot, std::move(value));
+      if (!slot.erased) earlier = set_value(slot, value);
       std::for_each(slot.attempts.begin(), attempt + 1, [](Attempt& a) { a.superseded = true; });
     }
     std::erase_if(slot.attempts, [](const Attempt& a) { return a.superseded && !a.value; });
-    if (slot.attempts.empty()) slot.attempts = std::vector<Attempt>();
+    if (slot.erased && !slot.writing()) erased_.erase(&slot);
     lock.unlock();
 
     tickets_.note_outcome(job);
-    for (const JobPtr& read : reads) {
-      if (job.error) read->set_error(*job.error), read->parts.clear();
-      queue_.submit(read, Urgency::demand);
+    for (const Read& read : reads) {
+      if (job.error) read.job->set_error(*job.error);
+      start_read(read, value);
     }
+    // Room that is no longer needed goes to the writes that wait.
+    const std::size_t bytes = value->bytes();
+    earlier = value = nullptr;
+    job.owner.reset();
+    gate_.end(bytes);
   }
 
   TransferQueue& queue_;
   SwapSpace& space_;
   TicketOffice& tickets_;
+  WriteGate gate_;
   std::mutex mutex_;
-  std::unordered_map<std::string_view, std::shared_ptr<Slot>> slots_;  // Keys are the slots' own.
+  Slots slots_;
+  std::unordered_map<const Slot*, Slots::node_type> erased_;  ///< Until their writes end.
   std::size_t stored_keys_ = 0;
   std::uint64_t stored_bytes_ = 0;
 };

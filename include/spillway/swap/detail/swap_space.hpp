@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <filesystem>
 #include <memory>
 #include <mutex>
@@ -18,6 +19,22 @@ constexpr std::size_t chunk_bytes_for(std::size_t staging_bytes, std::size_t ali
   const std::size_t usual = round_up(64_KiB, alignment);
   if (staging_bytes == 0) return usual;
   return std::clamp<std::size_t>(round_down(staging_bytes / 2, alignment), alignment, usual);
+}
+
+/// Chains the checksums of pages, so that a copy in `visit(offset, bytes)` can go between them and
+/// wait for memory while the CPU hashes.
+template <class Visit>
+std::uint64_t chunk_checksum(std::span<const std::byte> chunk, Visit visit) {
+  std::uint64_t chain = 0;
+  for (std::size_t at = 0; at < chunk.size(); at += 4_KiB) {
+    const std::size_t bytes = std::min(4_KiB, chunk.size() - at);
+    visit(at, bytes);
+    chain = std::rotl(chain, 31) * 0x9E3779B97F4A7C15 + checksum(chunk.subspan(at, bytes));
+  }
+  return chain;
+}
+inline std::uint64_t chunk_checksum(std::span<const std::byte> chunk) {
+  return chunk_checksum(chunk, [](std::size_t, std::size_t) {});
 }
 
 /// Nameless values in swap files. A value is written once, to room of its own, so a failed write
@@ -46,7 +63,7 @@ class SwapSpace {
     friend SwapSpace;
     SwapSpace& space_;
     std::size_t bytes_;
-    std::vector<Chunk> chunks_;
+    OneOrMore<Chunk> chunks_;
   };
   using ValuePtr = std::shared_ptr<Value>;
 
@@ -62,45 +79,54 @@ class SwapSpace {
 
   bool has_files() const { return !files_.empty(); }
 
-  /// Throws `no_space` if the drives or the quota have no room.
-  ValuePtr allocate(std::size_t bytes) {
-    auto value = std::make_shared<Value>(*this, bytes);
-    value->chunks_.reserve((bytes + limits_.staged_bytes - 1) / limits_.staged_bytes);
-    const std::lock_guard lock(mutex_);
-    for (std::size_t start = 0; start < bytes;) {
-      const Extent extent = take(round_up(bytes - start, limits_.alignment));
-      const auto size = static_cast<std::uint32_t>(std::min(extent.bytes, bytes - start));
-      value->chunks_.push_back({start, extent.offset, 0, size, current_file_});
-      start += size;
+  /// Gives a new value its room. Throws `no_space` if the drives or the quota have too little.
+  void allocate(Value& value) {
+    const std::size_t bytes = value.bytes();
+    value.chunks_.reserve((bytes + limits_.staged_bytes - 1) / limits_.staged_bytes);
+    try {
+      const auto lock = lock_briefly(mutex_);
+      for (std::size_t start = 0; start < bytes;) {
+        const Extent extent = take(round_up(bytes - start, limits_.alignment));
+        const auto size = static_cast<std::uint32_t>(std::min(extent.bytes, bytes - start));
+        value.chunks_.push_back({start, extent.offset, 0, size, current_file_});
+        start += size;
+      }
+    } catch (...) {
+      give_back(std::exchange(value.chunks_, {}));
+      throw;
     }
-    return value;
   }
 
-  /// A job that stores `source` as `value`. With `padded`, the memory up to the next multiple of
+  /// Makes `job` store `source` as `value`. With `padded`, the memory up to the next multiple of
   /// the alignment may be used too, which saves a copy.
-  JobPtr write_job(const ValuePtr& value, std::span<const std::byte> source, std::string label,
-                   bool padded = false) const {
-    JobPtr job = make_job(Direction::write, std::move(label));
-    cover(*job, value, 0, as_source(source), padded);
-    job->inspect = [chunks = value->chunks_.data()](const Part& part) {
-      chunks[part.item].checksum = checksum({part.memory, chunks[part.item].bytes});
+  void plan_write(Job& job, const ValuePtr& value, std::span<const std::byte> source,
+                  bool padded = false) const {
+    cover(job, value, 0, as_source(source), padded);
+    job.inspect = [chunks = value->chunks_.begin()](const Part& part) {
+      chunks[part.item].checksum = chunk_checksum(part.data);
     };
-    return job;
   }
 
-  /// A job that reads and verifies a stretch of `value`. It may start once the write has ended.
-  JobPtr read_job(const ValuePtr& value, std::uint64_t start, std::span<std::byte> destination,
-                  std::string label, bool padded = false) const {
-    JobPtr job = make_job(Direction::read, std::move(label));
-    cover(*job, value, start, destination, padded);
-    job->inspect = [chunks = value->chunks_.data()](const Part& part) {
+  /// Copies a part of a planned write to its staging, and takes its checksum on the way.
+  static void stage(Value& value, const Part& part) {
+    value.chunks_[part.item].checksum =
+        chunk_checksum(part.data, [&](std::size_t at, std::size_t bytes) {
+          stream_copy(part.memory + at, &part.data[at], bytes);
+        });
+    part.end_copy();
+  }
+
+  /// Makes `job` read and verify a stretch of `value`. It may start once the write has ended.
+  void plan_read(Job& job, const ValuePtr& value, std::uint64_t start,
+                 std::span<std::byte> destination, bool padded = false) const {
+    cover(job, value, start, destination, padded);
+    job.inspect = [chunks = value->chunks_.begin()](const Part& part) {
       const Chunk& chunk = chunks[part.item];
-      if (checksum({part.memory, chunk.bytes}) == chunk.checksum) return;
+      if (chunk_checksum({part.memory, chunk.bytes}) == chunk.checksum) return;
       fail(Errc::corrupt, "bytes ", chunk.start, " to ", chunk.start + chunk.bytes,
            " do not match their checksum in ", part.file->name(),
            "; the drive lost or changed them, so check it");
     };
-    return job;
   }
 
   void trim() {
@@ -144,8 +170,8 @@ class SwapSpace {
          format_bytes(quota_bytes_), "; erase tensors or raise disk_quota_bytes");
   }
 
-  void give_back(const std::vector<Chunk>& chunks) {
-    const std::lock_guard lock(mutex_);
+  void give_back(const OneOrMore<Chunk>& chunks) {
+    const auto lock = lock_briefly(mutex_);
     Extent run;
     for (std::size_t i = 0; i < chunks.size(); ++i) {
       if (run.bytes == 0) run.offset = chunks[i].offset;
@@ -160,10 +186,10 @@ class SwapSpace {
   void cover(Job& job, const ValuePtr& value, std::uint64_t start, std::span<std::byte> data,
              bool padded) const {
     job.owner = value;
-    job.parts.reserve(data.size() / limits_.staged_bytes + 1);
-    const std::vector<Chunk>& chunks = value->chunks_;
-    auto chunk = std::partition_point(chunks.begin(), chunks.end(),
-                                      [&](const Chunk& c) { return c.start + c.bytes <= start; });
+    job.parts.reserve((data.size() + limits_.staged_bytes - 1) / limits_.staged_bytes);
+    const OneOrMore<Chunk>& chunks = value->chunks_;
+    const Chunk* chunk = std::partition_point(
+        chunks.begin(), chunks.end(), [&](const Chunk& c) { return c.start + c.bytes <= start; });
     for (; !data.empty(); ++chunk) {
       const std::size_t skip = start - chunk->start;
       const std::size_t bytes = std::min(data.size(), chunk->bytes - skip);
