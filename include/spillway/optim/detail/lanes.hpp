@@ -1,0 +1,110 @@
+// Vectors of floats, as wide as the CPU allows whatever flags the program was built with. They are
+// spelled out because compilers do not vectorise a square root that might set errno.
+#pragma once
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include <cmath>
+#include <cstddef>
+#include <cstring>
+#include <span>
+
+#include <spillway/core/dtype.hpp>
+#include <spillway/core/half.hpp>
+
+namespace spillway::detail {
+
+// Vectors are passed by reference throughout: by value, the wide ones depend on the build's ABI.
+struct FourLanes {
+  using Floats = float __attribute__((vector_size(16)));
+
+  static void take_root(Floats& x) {
+#if defined(__x86_64__)
+    x = _mm_sqrt_ps(x);
+#elif defined(__aarch64__)
+    x = vsqrtq_f32(x);
+#else
+    for (int lane = 0; lane < 4; ++lane) x[lane] = std::sqrt(x[lane]);
+#endif
+  }
+};
+
+#if defined(__x86_64__)
+struct EightLanes {
+  using Floats = float __attribute__((vector_size(32)));
+
+  [[gnu::target("avx2")]] static void take_root(Floats& x) { x = _mm256_sqrt_ps(x); }
+};
+
+template <class Body>
+[[gnu::target("avx2"), gnu::flatten, gnu::noinline]] void run_with_avx2(const Body& body) {
+  body(EightLanes{});
+}
+#endif
+
+template <class Body>
+[[gnu::flatten, gnu::noinline]] void run_with_four_lanes(const Body& body) {
+  body(FourLanes{});
+}
+
+/// Calls `body(lanes)`, compiled once for each width. Being out of line, it rounds alike for every
+/// caller, even where the compiler fuses multiplications and additions as it pleases.
+template <class Body>
+void run_widest(const Body& body) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2")) return run_with_avx2(body);
+#endif
+  run_with_four_lanes(body);
+}
+
+/// Calls `step(i)` for each index below `count`. Runs of a fixed length vectorise at -O2.
+template <class Step>
+void for_each_index(std::size_t count, Step step) {
+  run_widest([=](auto) {
+    constexpr std::size_t run = 16;
+    std::size_t at = 0;
+    for (; at + run <= count; at += run) {
+      for (std::size_t i = 0; i < run; ++i) step(at + i);
+    }
+    for (; at < count; ++at) step(at);
+  });
+}
+
+/// Elements of f32, bf16 or f16.
+template <class Byte>
+struct FloatArray {
+  template <class T>
+  using Like = std::conditional_t<std::is_const_v<Byte>, const T, T>;
+
+  Byte* data = nullptr;
+  DType dtype = DType::f32;
+
+  /// The elements from `first` on as floats: where they lie, or else converted into `spare`.
+  const float* widened(std::size_t first, std::span<float> spare) const {
+    if (dtype == DType::f32) return at<float>(first);
+    const auto convert = [to = spare.data(), count = spare.size()](const auto* from) {
+      for_each_index(count, [=](std::size_t i) { to[i] = from[i].to_float(); });
+    };
+    dtype == DType::bf16 ? convert(at<Bf16>(first)) : convert(at<F16>(first));
+    return spare.data();
+  }
+
+  /// Rounds `values` into the 16-bit elements from `first` on.
+  void narrow(std::size_t first, std::span<const float> values) const {
+    const auto convert = [from = values.data(), count = values.size()]<class Half>(Half* to) {
+      for_each_index(count, [=](std::size_t i) { to[i] = Half::from(from[i]); });
+    };
+    dtype == DType::bf16 ? convert(at<Bf16>(first)) : convert(at<F16>(first));
+  }
+
+  template <class T>
+  Like<T>* at(std::size_t index) const {
+    return reinterpret_cast<Like<T>*>(data) + index;
+  }
+};
+
+}  // namespace spillway::detail

@@ -1,0 +1,6 @@
+test(
+  'optim',
+  executable('test-optim', 'optimizer_test.cpp', dependencies: test_dep),
+  suite: 'threads',
+  timeout: 300,
+)
