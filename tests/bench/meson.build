@@ -3,3 +3,4 @@ bench_dep = declare_dependency(include_directories: '..', dependencies: examples
 subdir('plan')
 subdir('store')
 subdir('swap')
+subdir('train')

@@ -6,3 +6,4 @@ test(
     dependencies: [test_dep, dependency('libpcre2-8')],
   ),
 )
+subdir('train')
