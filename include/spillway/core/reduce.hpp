@@ -49,6 +49,7 @@ template <class T, class Combine>
 void combine_elements(std::span<std::byte> total, std::span<const std::byte> term,
                       Combine combine) {
   // Whole blocks in local arrays vectorise at -O2, which does not version loops for aliasing.
+  // Wider ones stall: g++ may store them in halves, and load them whole.
   const auto run = [&]<std::size_t Count>(std::size_t at) {
     for (T a[Count], b[Count]; at + sizeof a <= total.size(); at += sizeof a) {
       std::memcpy(a, total.data() + at, sizeof a);
@@ -58,7 +59,7 @@ void combine_elements(std::span<std::byte> total, std::span<const std::byte> ter
     }
     return at;
   };
-  run.template operator()<1>(run.template operator()<32 / sizeof(T)>(0));
+  run.template operator()<1>(run.template operator()<16 / sizeof(T)>(0));
 }
 
 /// Adds `term` to `total`. Returns false if `dtype` has no arithmetic.
