@@ -23,7 +23,8 @@ endif
 
 install_subdir('include/spillway', install_dir: get_option('includedir'))
 
-if get_option('examples') or get_option('tests')
+checks = get_option('tests') or get_option('benchmarks')
+if get_option('examples') or checks
   add_project_arguments('-Wconversion', '-Wshadow', language: 'cpp')
   if meson.get_compiler('cpp').get_id() == 'gcc'
     # g++ 12 reports these falsely inside Eigen's AVX-512 kernels and std::string's operator+.
@@ -52,6 +53,6 @@ if get_option('examples') or get_option('tests')
   )
   subdir('examples')
 endif
-if get_option('tests')
+if checks
   subdir('tests')
 endif

@@ -3,4 +3,5 @@ examples_dep = declare_dependency(include_directories: '.', dependencies: full_d
 subdir('gpt2')
 subdir('moe')
 subdir('plan')
+subdir('stream')
 subdir('tune')

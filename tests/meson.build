@@ -1,3 +1,20 @@
+if mpi_dep.found()
+  mpirun = find_program('mpirun')
+  mpirun_flags = []
+  if run_command(mpirun, '--version', check: false).stdout().contains('Open MPI')
+    mpirun_flags = '--oversubscribe --allow-run-as-root --mca pml ob1 --mca btl self,vader'.split()
+    mpirun_flags += '--mca oob_tcp_if_include lo --mca odls_base_sigkill_timeout 0'.split()
+  endif
+  mpi_test_kwargs = {'suite': 'mpi', 'timeout': 240, 'env': {'LSAN_OPTIONS': 'detect_leaks=0'}}
+endif
+
+if get_option('benchmarks')
+  subdir('bench')
+endif
+if not get_option('tests')
+  subdir_done()
+endif
+
 catch2_dep = dependency('catch2-with-main', required: false, include_type: 'system')
 if not catch2_dep.found()
   catch2_v2_dep = dependency('catch2', include_type: 'system')
@@ -27,13 +44,6 @@ if mpi_dep.found()
     compile_args: '-DSPILLWAY_TEST_WITH_MPI',
     dependencies: [test_dep, mpi_dep],
   )
-  mpirun = find_program('mpirun')
-  mpirun_flags = []
-  if run_command(mpirun, '--version', check: false).stdout().contains('Open MPI')
-    mpirun_flags = '--oversubscribe --allow-run-as-root --mca pml ob1 --mca btl self,vader'.split()
-    mpirun_flags += '--mca oob_tcp_if_include lo --mca odls_base_sigkill_timeout 0'.split()
-  endif
-  mpi_test_kwargs = {'suite': 'mpi', 'timeout': 240, 'env': {'LSAN_OPTIONS': 'detect_leaks=0'}}
 endif
 
 subdir('core')
@@ -48,8 +58,18 @@ subdir('store')
 subdir('optim')
 subdir('checkpoint')
 subdir('gpt2')
-subdir('bench')
-subdir('bench/shard')
+
+test(
+  'examples',
+  find_program('python3'),
+  args: [
+    '-B',
+    files('examples_test.py'),
+    meson.project_source_root(),
+    [spillway_stream, spillway_moe, spillway_tune, spillway_plan],
+  ],
+  timeout: 120,
+)
 
 foreach entry : rank_tests
   if mpi_dep.found()

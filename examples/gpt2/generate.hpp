@@ -47,7 +47,8 @@ class Generation {
     int next = run_prompt(decoder);
     for (const int id : prompt_) show(id);
     cli::Progress progress("generating");
-    const bool text_shows_progress = !arguments_.has("--json") && ::isatty(STDOUT_FILENO) != 0;
+    const bool text_shows_progress =
+        !arguments_.has("--json") && (::isatty(STDOUT_FILENO) != 0 || ::isatty(STDERR_FILENO) == 0);
     for (int count = 1; count <= new_tokens_; ++count) {
       ids_.push_back(next);
       show(next);

@@ -74,7 +74,9 @@ def limited_mmap(args, copy, tokens, limit):
         with memory_limit(limit + PROCESS_BYTES) as join:
             if join is None:
                 return {}
-            runs.append(run_gpt2(args, copy, tokens, "--mmap", advice, steps=(1, 2), preexec_fn=join))
+            runs.append(
+                run_gpt2(args, copy, tokens, "--mmap", advice, steps=(1, 2), preexec_fn=join)
+            )
     return min(runs, key=lambda run: run["step_seconds"])
 
 
@@ -86,7 +88,9 @@ def streaming(args, tokens, copy, model_bytes):
     weights = args.model / "model.safetensors"
     run = partial(run_gpt2, args, args.model, tokens)
     brief = (2, 3)
-    contenders = {"memory": partial(run, "--budget", "unlimited", steps=brief if tokens > 1 else None)}
+    contenders = {
+        "memory": partial(run, "--budget", "unlimited", steps=brief if tokens > 1 else None)
+    }
     for share in SHARES:
         budget = model_bytes // share
         contenders["fio", share] = lambda: {"gbps": h.fio_gbps(weights, "read", model_bytes)}

@@ -22,7 +22,9 @@ def fio(folder, total):
     path = folder / "fio.bin"
     try:
         modes = ("write", "write", "read")
-        return {key: h.fio_gbps(path, mode, total) for key, mode in zip(FIGURES, modes, strict=True)}
+        return {
+            key: h.fio_gbps(path, mode, total) for key, mode in zip(FIGURES, modes, strict=True)
+        }
     finally:
         path.unlink(missing_ok=True)
 

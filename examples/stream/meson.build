@@ -1,0 +1,1 @@
+spillway_stream = executable('spillway-stream', 'main.cpp', dependencies: examples_dep)
