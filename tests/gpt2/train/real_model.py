@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 MIB = 1 << 20
@@ -39,10 +40,17 @@ def newest_state(folder):
 def check_runs(options, scratch):
     limited = [f"--budget={BUDGET}", f"--swap-dir={scratch}"]
     free, tight, cut = scratch / "free", scratch / "tight", scratch / "cut"
-    expected, _ = train(options, STEPS, "--budget=unlimited", f"--save={free}")
-    losses, peak = train(options, STEPS, *limited, f"--save={tight}")
-    before, first_peak = train(options, 1, *limited, f"--save={cut}")
-    after, second_peak = train(options, STEPS, *limited, f"--save={cut}", f"--resume={cut}")
+    with ThreadPoolExecutor(2) as pool:
+        runs = [
+            pool.submit(train, options, 1, *limited, f"--save={cut}"),
+            pool.submit(train, options, STEPS, *limited, f"--save={tight}"),
+            pool.submit(train, options, STEPS, "--budget=unlimited", f"--save={free}"),
+        ]
+        before, first_peak = runs[0].result()
+        resumed = pool.submit(train, options, STEPS, *limited, f"--save={cut}", f"--resume={cut}")
+    losses, peak = runs[1].result()
+    expected, _ = runs[2].result()
+    after, second_peak = resumed.result()
 
     peak = max(peak, first_peak, second_peak)
     check(peak <= BUDGET + 96 * MIB, f"peak resident memory is {peak / MIB:.0f} MiB, of 256 + 96")
