@@ -9,3 +9,6 @@ test(
   timeout: 300,
 )
 test('lease-allocation', executable('test-allocation', 'allocation_test.cpp', dependencies: test_dep))
+
+fully_shard_test = executable('test-fully-shard', 'fully_shard_test.cpp', dependencies: ranks_test_dep)
+rank_tests += [['fully-shard', fully_shard_test, 4]]

@@ -15,6 +15,10 @@ concept ShardingPolicy = std::move_constructible<Policy> &&
 
 /// Every tensor is whole, and this process's own.
 struct Unsharded {
+  /// What a policy takes of the budget: this much beside the staging, and a share of that.
+  static constexpr std::size_t reserved_bytes = 0;
+  static constexpr std::size_t staging_share(std::size_t) { return 0; }
+
   class Layer;
 };
 
@@ -29,8 +33,16 @@ class Unsharded::Layer {
                   const std::filesystem::path& path, std::uint64_t offset) {
     return core_.attach(name, dtype, shape, path, offset);
   }
-  TensorId local(TensorId id) {
-    return core_.with_catalog([&](auto& catalog) { return catalog.get(id, "local").id; });
+  TensorId create_local(std::string_view name, DType dtype, const Shape& shape) {
+    return core_.create(name, dtype, shape);
+  }
+  LocalPart local_part(TensorId id) {
+    return core_.with_catalog(
+        [&](auto& catalog) { return LocalPart{id, catalog.get(id, "local").first_row}; });
+  }
+  std::size_t footprint(TensorId id) {
+    return core_.with_catalog(
+        [&](auto& catalog) { return catalog.get(id, "footprint").footprint; });
   }
   void erase(TensorId id) { core_.erase(id); }
   void discard(TensorId id) { core_.discard(id); }
@@ -46,6 +58,9 @@ class Unsharded::Layer {
     const WriteLease total(core_, core_.acquire(grad, detail::Mode::update, record));
     detail::add_elements(full.dtype(), total.bytes(), term);
   }
+
+  static double sum_over_ranks(double own) { return own; }
+  Reservation reserve(std::size_t bytes) { return {core_, bytes}; }
 
   template <class Scheduler>
   Step step(std::string_view phase, Scheduler& scheduler) {

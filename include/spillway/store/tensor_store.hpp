@@ -40,6 +40,10 @@ class TensorStore {
   TensorId create(std::string_view name, DType dtype, Shape shape) {
     return layer().create(name, dtype, shape);
   }
+  /// The same, but never sharded: each rank has its own, as for activations.
+  TensorId create_local(std::string_view name, DType dtype, Shape shape) {
+    return layer().create_local(name, dtype, shape);
+  }
   /// A tensor whose first contents lie in a file, which is never written and must not change.
   TensorId attach(std::string_view name, DType dtype, Shape shape,
                   const std::filesystem::path& path, std::uint64_t offset) {
@@ -67,7 +71,8 @@ class TensorStore {
         [&](auto& catalog) { return catalog.rows(catalog.get(id, "rows"), begin, end).id; });
   }
   /// This rank's part. Never collective.
-  TensorId local(TensorId id) { return layer().local(id); }
+  TensorId local(TensorId id) { return local_part(id).id; }
+  LocalPart local_part(TensorId id) { return layer().local_part(id); }
   /// Another name for the same tensor, for tied weights.
   void alias(std::string_view name, TensorId id) {
     core().with_catalog([&](auto& catalog) { catalog.alias(name, catalog.get(id, "alias")); });
@@ -96,8 +101,11 @@ class TensorStore {
     layer().accumulate(grad, full, op, access.record);
   }
 
+  /// The sum of every rank's `own`, with the same bits on each. Collective.
+  double sum_over_ranks(double own) { return layer().sum_over_ranks(own); }
+
   /// Charges memory that the engine allocates itself to the budget.
-  [[nodiscard]] Reservation reserve(std::size_t bytes) { return {core(), bytes}; }
+  [[nodiscard]] Reservation reserve(std::size_t bytes) { return layer().reserve(bytes); }
 
   /// Opens a step, which records this thread's accesses. Later steps of the same name are planned.
   [[nodiscard]] Step step(std::string_view phase = {}) {
@@ -108,16 +116,16 @@ class TensorStore {
   void flush() { core().flush(); }
 
   /// What a lease costs, padding included.
-  std::size_t footprint(TensorId id) const {
-    return core().with_catalog(
-        [&](auto& catalog) { return catalog.get(id, "footprint").footprint; });
-  }
+  std::size_t footprint(TensorId id) const { return state_->layer.footprint(id); }
   /// The part of the budget that is set aside for staging.
-  std::size_t reserved_bytes() const { return detail::Budget::staging_for(budget_bytes()); }
+  std::size_t reserved_bytes() const {
+    return detail::Budget::staging_for(budget_bytes()) + Sharding::reserved_bytes;
+  }
   std::size_t budget_bytes() const { return core().budget_bytes(); }
   /// The smallest budget under which leases and reservations of `bytes` in all succeed.
   static constexpr std::size_t budget_for(std::size_t bytes) {
-    return detail::Budget::least_for(bytes);
+    return detail::Budget::least_for(std::min(bytes, unlimited - Sharding::reserved_bytes) +
+                                     Sharding::reserved_bytes);
   }
   StoreStats stats() const { return core().stats(); }
 
@@ -139,8 +147,7 @@ class TensorStore {
           Scheduler planner)
         : accelerator(std::move(acc)),
           scheduler(std::move(planner)),
-          staging(detail::round_down(detail::Budget::staging_for(options.budget),
-                                     detail::store_alignment)),
+          staging(io_staging_bytes(options, sharding)),
           engine(std::move(backend), options.io, detail::store_alignment,
                  detail::chunk_bytes_for(staging.bytes().size(), detail::store_alignment)),
           core(options, engine.queue()),
@@ -155,6 +162,11 @@ class TensorStore {
     detail::Core core;
     typename Sharding::Layer layer;
   };
+
+  static std::size_t io_staging_bytes(const StoreOptions& options, const Sharding& sharding) {
+    const std::size_t all = detail::Budget::staging_for(options.budget);
+    return detail::round_down(all - sharding.staging_share(all), detail::store_alignment);
+  }
 
   template <class Wanted>
   static Wanted pick() {

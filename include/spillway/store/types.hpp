@@ -34,6 +34,13 @@ struct TensorInfo {
   std::int64_t first_row = 0;  ///< Where a range begins in the whole tensor.
 };
 
+/// What this rank keeps of a tensor or a range.
+struct LocalPart {
+  TensorId id{};
+  std::int64_t first_row = 0;  ///< Where it begins in the whole tensor.
+  bool sharded = false;        ///< If not, it is all of it.
+};
+
 struct StoreOptions {
   /// The most host memory that tensors, staging and reservations take together, in bytes.
   std::size_t budget = 0;
@@ -69,6 +76,9 @@ struct StoreStats {
   std::uint64_t remapped_bytes = 0;     ///< Free memory that was too scattered, and was renewed.
   std::uint64_t disk_bytes = 0;         ///< What the swap files take now.
   IoStats io{};
+  std::uint64_t gathers = 0;  ///< All-gathers of tensors. Fused ones count once.
+  std::uint64_t bytes_gathered = 0;
+  std::uint64_t gather_plans = 0;
 };
 
 }  // namespace spillway

@@ -97,7 +97,9 @@ class Catalog {
   std::vector<std::string> names() const {
     std::vector<std::string> all;
     all.reserve(by_name_.size());
-    for (const auto& [name, tensor] : by_name_) all.push_back(name);
+    for (const auto& [name, tensor] : by_name_) {
+      if (!tensor->hidden) all.push_back(name);
+    }
     return all;
   }
 

@@ -88,9 +88,7 @@ class Core {
   // Leases ------------------------------------------------------------------------------------
 
   Hold acquire(TensorId id, Mode mode, bool record) {
-    const char* operation = mode == Mode::read     ? "read"
-                            : mode == Mode::update ? "update"
-                                                   : "overwrite";
+    const char* operation = name_of(mode);
     Lock lock(mutex_);
     residency_.collect();
     Hold hold{&catalog_.get(id, operation), {}};
@@ -111,6 +109,30 @@ class Core {
   }
 
   void release(Hold hold) noexcept { release(hold, Lock(mutex_)); }
+
+  /// Pins an entry for reading, with memory that the caller fills. It is never written out, and
+  /// reads show what it holds until `release_blank`.
+  Hold acquire_blank(TensorId id) {
+    Lock lock(mutex_);
+    residency_.collect();
+    const Hold hold{&catalog_.get(id, "read"), {}};
+    residency_.pin(*hold.entry, Mode::read, "read");
+    try {
+      wait_for_entry(lock, *hold.entry, Mode::overwrite);
+    } catch (...) {
+      release(hold, lock);
+      throw;
+    }
+    hold.entry->valid = true;
+    director_.note_memory();
+    return hold;
+  }
+
+  void release_blank(Hold hold) noexcept {
+    const Lock lock(mutex_);
+    release(hold, lock);
+    residency_.evict(*hold.entry);
+  }
 
   void prefetch(TensorId id) {
     const Lock lock(mutex_);
@@ -201,6 +223,15 @@ class Core {
   }
 
   std::size_t budget_bytes() const { return residency_.budget().total_bytes; }
+  /// What staging and reservations leave of it.
+  std::size_t tensor_bytes() {
+    const Lock lock(mutex_);
+    return residency_.budget().tensor_bytes();
+  }
+  bool on_step_thread() {
+    const Lock lock(mutex_);
+    return director_.on_step_thread();
+  }
 
  private:
   using Lock = std::unique_lock<std::mutex>;

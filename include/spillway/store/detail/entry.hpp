@@ -17,6 +17,10 @@ inline constexpr std::size_t lease_alignment = 64;
 
 enum class Mode : std::uint8_t { read, update, overwrite };
 
+constexpr const char* name_of(Mode mode) {
+  return mode == Mode::read ? "read" : mode == Mode::update ? "update" : "overwrite";
+}
+
 struct Tensor;
 struct Entry;
 

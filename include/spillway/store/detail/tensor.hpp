@@ -31,6 +31,7 @@ struct Tensor {
   std::map<Bounds, Entry> ranges;
   int leases = 0;
   int writers = 0;
+  bool hidden = false;  ///< A sharding policy's own, which is not listed.
 
   void set_active(Entry& entry, bool active) {
     if (std::exchange(entry.active, active) == active) return;
