@@ -9,3 +9,14 @@ test(
   ),
   timeout: 300,
 )
+
+sharded_test = executable('test-sharded', 'sharded_test.cpp', dependencies: ranks_test_dep)
+rank_tests += [['sharded-checkpoint', sharded_test, 8]]
+if mpi_dep.found()
+  test(
+    'checkpoint-dead-rank',
+    find_program('dead_rank.sh'),
+    args: [sharded_test, mpirun.full_path(), mpirun_flags],
+    kwargs: mpi_test_kwargs,
+  )
+endif

@@ -31,9 +31,10 @@ struct CheckpointListing {
 /// A folder that does not exist has none. Tensor data is not read.
 inline CheckpointListing list_checkpoints(const std::filesystem::path& dir) {
   CheckpointListing listing;
-  const std::vector<std::uint64_t> numbers = detail::checkpoint_numbers(dir);
-  for (auto number = numbers.rbegin(); number != numbers.rend(); ++number) {
-    const std::filesystem::path path = dir / detail::checkpoint_name(*number);
+  std::vector<std::uint64_t> numbers = detail::checkpoint_numbers(dir);
+  std::reverse(numbers.begin(), numbers.end());
+  for (const std::uint64_t number : numbers) {
+    const std::filesystem::path path = dir / detail::checkpoint_name(number);
     (detail::is_incomplete(path) ? listing.incomplete : listing.complete).push_back(path);
   }
   return listing;
@@ -54,6 +55,7 @@ std::filesystem::path save(Disk& disk, Store& store, const std::filesystem::path
                            const SaveOptions& options) {
   try {
     if (options.keep == 0) fail(Errc::invalid_argument, "keep is 0, but must be at least 1");
+    refuse_sharded(store, joined(tensors, options.extra_tensors), "save_sharded");
     const std::vector<Box> boxes = boxes_of(store, joined(tensors, options.extra_tensors));
     for (const Box& box : boxes) manifest.tensors[box.name] = Manifest::describe(box);
 
@@ -85,6 +87,7 @@ Manifest load(Store& store, std::filesystem::path path, const std::vector<TiledT
                !std::filesystem::exists(path / Manifest::file_name, ignored)) {
       throw Error(Errc::io, "there is none; give a folder that a save has finished in", ENOENT);
     }
+    refuse_sharded(store, joined(tensors, options.extra_tensors), "load_sharded");
     return restore(store, path, boxes_of(store, joined(tensors, options.extra_tensors)));
   } catch (const Error& error) {
     throw with_context(error, concat("loading the checkpoint in '", path, '\''));

@@ -155,7 +155,8 @@ Manifest restore(Store& store, const std::filesystem::path& checkpoint,
         if (box.empty() || box.mapped()->dtype != entry.dtype ||
             box.mapped()->shape != entry.shape) {
           fail(Errc::bad_format, "tensor ", shown(entry.name), " in ", shown(record.name),
-               " is not the whole of one that the manifest lists");
+               " is not the whole of one that the manifest lists; if ranks saved it, use "
+               "load_sharded");
         }
       }
     }

@@ -1,7 +1,8 @@
 // Writes tensors of a store as a safetensors file, a tile at a time.
 #pragma once
 
-#include <algorithm>
+#include <bit>
+#include <functional>
 #include <map>
 #include <set>
 #include <string>
@@ -57,6 +58,16 @@ std::vector<Box> boxes_of(Store& store, const std::vector<TiledTensor>& tensors)
     boxes.push_back({info.name, info.dtype, info.shape, tiles_of(store, id, rows)});
   }
   return boxes;
+}
+
+/// Every rank would write the whole tensor to the same file.
+template <class Store>
+void refuse_sharded(Store& store, const std::vector<TiledTensor>& tensors, const char* cure) {
+  for (const TiledTensor& tensor : tensors) {
+    if (!store.local_part(tensor.id).sharded) continue;
+    fail(Errc::invalid_argument, "tensor ", shown(store.info(tensor.id).name), " is sharded; use ",
+         cure);
+  }
 }
 
 /// What was written, for whoever must verify it later.
@@ -117,9 +128,13 @@ template <class Store, class File>
 FileRecord write(Store& store, File& file, std::vector<Box> boxes,
                  const std::map<std::string, std::string>& metadata) {
   // With the widest elements first, each tensor is aligned for its type.
-  const auto alignment = [](const Box& box) { return std::countr_zero(box.dtype.block_bytes()); };
-  std::stable_sort(boxes.begin(), boxes.end(),
-                   [&](const Box& a, const Box& b) { return alignment(a) > alignment(b); });
+  std::multimap<int, Box, std::greater<>> by_alignment;
+  for (Box& box : boxes) {
+    const int alignment = std::countr_zero(box.dtype.block_bytes());
+    by_alignment.emplace(alignment, std::move(box));
+  }
+  boxes.clear();
+  for (auto& [alignment, box] : by_alignment) boxes.push_back(std::move(box));
   const std::string text = header_for(boxes, metadata);
   const auto header = std::as_bytes(std::span(text));
   FileRecord record{.size_bytes = header.size(), .header_checksum = checksum(header)};
@@ -150,6 +165,7 @@ void write_safetensors(Store& store, const std::filesystem::path& path,
                        const std::vector<TiledTensor>& tensors,
                        const std::map<std::string, std::string>& metadata = {{"format", "pt"}}) {
   try {
+    detail::refuse_sharded(store, tensors, "write_gathered_safetensors");
     detail::PosixDisk disk;
     detail::replace_file(disk, path, [&](auto& file) {
       detail::safetensors::write(store, file, detail::boxes_of(store, tensors), metadata);

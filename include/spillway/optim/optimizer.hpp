@@ -57,6 +57,7 @@ class Optimizer {
     Parameter added{.name = info.name,
                     .group = options.group,
                     .has_master = info.dtype != DType::f32,
+                    .replica = options.replica,
                     .whole = {.weights = parameter},
                     .first_tile = tiles_.size()};
     create_tensors(added, info.shape, options.gradient_dtype);
@@ -175,6 +176,7 @@ class Optimizer {
     std::string name;
     std::size_t group = 0;
     bool has_master = false;
+    bool replica = false;
     Tile whole{};
     std::size_t first_tile = 0;
     std::size_t end_tile = 0;
@@ -184,7 +186,7 @@ class Optimizer {
     std::optional<detail::SquareSum> squares{};
   };
 
-  static const OptimizerOptions& checked(const OptimizerOptions& options) {
+  static OptimizerOptions checked(const OptimizerOptions& options) {
     if (!(options.max_gradient_norm > 0)) {
       detail::fail(Errc::invalid_argument, "optimizer: max_gradient_norm is ",
                    options.max_gradient_norm, "; make it positive, or infinite for no clipping");
@@ -228,8 +230,10 @@ class Optimizer {
   void create_tensors(Parameter& parameter, const Shape& shape, const DType& gradient_dtype) {
     std::vector<TensorId> created;
     const auto create = [&](const char* suffix, const DType& dtype) {
-      return created.emplace_back(
-          store_->create(detail::concat(parameter.name, '.', suffix), dtype, shape));
+      const std::string name = detail::concat(parameter.name, '.', suffix);
+      return created.emplace_back(store_->local_part(parameter.whole.weights).sharded
+                                      ? store_->create(name, dtype, shape)
+                                      : store_->create_local(name, dtype, shape));
     };
     try {
       parameter.whole.gradient = create("grad", gradient_dtype);
@@ -244,7 +248,7 @@ class Optimizer {
   }
 
   void cut(Parameter& parameter, std::int64_t rows) {
-    const Shape shape = store_->info(store_->local(parameter.whole.weights)).shape;
+    const Shape shape = store_->info(parameter.whole.weights).shape;
     const std::size_t bytes = options_.tile_bytes != 0
                                   ? options_.tile_bytes
                                   : detail::default_tile_bytes(store_->budget_bytes());
@@ -256,8 +260,8 @@ class Optimizer {
 
     const auto cut_one = [&](auto member) {
       std::size_t at = parameter.first_tile;
-      const TensorId local = store_->local(member(parameter.whole));
-      for (const TensorId id : detail::tiles_of(*store_, local, parameter.tile_rows)) {
+      for (const TensorId id :
+           detail::local_tiles_of(*store_, member(parameter.whole), parameter.tile_rows, group)) {
         if (at == tiles_.size()) tiles_.push_back({.parameter = parameters_.size()});
         member(tiles_[at++]) = id;
       }
@@ -314,13 +318,15 @@ class Optimizer {
     detail::SquareSum total;
     for (Parameter& parameter : parameters_) {
       if (!parameter.squares) measure(parameter, tiles_.size());
-      total.merge(*parameter.squares);
-      if (!total.finite() && report.non_finite_parameter.empty()) {
+      if (!parameter.replica) total.merge(*parameter.squares);
+      if (!parameter.squares->finite() && report.non_finite_parameter.empty()) {
         report.non_finite_parameter = parameter.name;
       }
       parameter.squares.reset();
     }
-    report.gradient_norm = std::sqrt(static_cast<double>(sum_(total.value()))) * scale;
+    const double squares = std::same_as<Sum, OneRank> ? store_->sum_over_ranks(total.value())
+                                                      : static_cast<double>(sum_(total.value()));
+    report.gradient_norm = std::sqrt(squares) * scale;
     report.skipped = options_.skip_non_finite && !std::isfinite(report.gradient_norm);
     return report;
   }

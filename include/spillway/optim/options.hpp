@@ -30,6 +30,8 @@ struct ParameterOptions {
   /// 0 goes by `OptimizerOptions::tile_bytes`.
   std::int64_t tile_rows = 0;
   DType gradient_dtype = DType::f32;  ///< Or bf16, or f16.
+  /// Another rank has the same gradient and counts it in the norm, so this one does not.
+  bool replica = false;
 };
 
 struct UpdateOptions {
@@ -53,6 +55,7 @@ concept RankSum = std::move_constructible<Sum> && requires(Sum& sum, double own)
   { sum(own) } -> std::convertible_to<double>;
 };
 
+/// Leaves the sum to the store, which takes it over the ranks that it is sharded over, if any.
 struct OneRank {
   double operator()(double own) const { return own; }
 };

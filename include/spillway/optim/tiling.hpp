@@ -46,5 +46,23 @@ std::vector<TensorId> tiles_of(Store& store, TensorId id, std::int64_t tile_rows
   return tiles;
 }
 
+/// This rank's part of each range, where it has one. The first is cut once more, so that all the
+/// others begin on a multiple of `group_rows`, as `tile_rows` must be.
+template <class Store>
+std::vector<TensorId> local_tiles_of(Store& store, TensorId id, std::int64_t tile_rows,
+                                     std::int64_t group_rows = 1) {
+  const LocalPart part = store.local_part(id);
+  const Shape shape = store.info(part.id).shape;
+  if (!part.sharded || shape.elements() == 0) return tiles_of(store, part.id, tile_rows);
+  std::vector<TensorId> tiles;
+  for (std::int64_t first = 0, end = 0; first < shape[0]; first = end) {
+    const std::int64_t row = part.first_row + first;
+    const std::int64_t grid = row % group_rows == 0 ? tile_rows : group_rows;
+    end = first + std::min(shape[0] - first, grid - row % grid);
+    tiles.push_back(store.rows(part.id, first, end));
+  }
+  return tiles;
+}
+
 }  // namespace detail
 }  // namespace spillway

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <numeric>
+#include <utility>
+
+#include <spillway/comm/gather_values.hpp>
+#include <spillway/comm/single_process.hpp>
+#include <spillway/optim/options.hpp>
+
+namespace spillway {
+
+/// Takes an optimizer's norm over a group that is wider than its store's, such as a whole FSDP x TP
+/// mesh.
+template <Communicator Comm>
+class AllRanks {
+ public:
+  explicit AllRanks(Comm comm) : comm_(std::move(comm)) {}
+
+  double operator()(double own) const {
+    const std::vector<double> terms = gather_values(comm_, own, "the gradient norm");
+    return std::accumulate(terms.begin(), terms.end(), 0.0);
+  }
+
+ private:
+  Comm comm_;
+};
+
+static_assert(RankSum<AllRanks<SingleProcess>>);
+
+}  // namespace spillway

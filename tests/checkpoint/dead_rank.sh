@@ -1,0 +1,14 @@
+#!/bin/sh
+# Usage: dead_rank.sh TEST_PROGRAM MPIRUN [FLAGS...]
+# One of three ranks is killed in a save. The job must end, and the checkpoint before must load.
+program=$(realpath "$1")
+shift
+scratch=$(mktemp -d "$PWD/spillway-test-XXXXXX") || exit 1
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch" || exit 1
+
+if "$@" -n 3 "$program" '[dies]'; then
+  echo "the job should have failed"
+  exit 1
+fi
+"$@" -n 2 "$program" '[after-death]'
