@@ -39,7 +39,8 @@ inline void layer_norm_backward(Out d_x, VectorOut d_weight, Out d_out, In x, Ve
 inline void gelu_backward(Out gradient, In x) {
   constexpr float root_2_over_pi = 0.7978845608028654F;
   constexpr float cubic = 0.044715F;
-  Eigen::Array<float, 1, Eigen::Dynamic> tanh(x.cols());
+  Matrix spare(1, x.cols());
+  auto tanh = spare.row(0).array();
   for (Eigen::Index row = 0; row < x.rows(); ++row) {
     const auto v = x.row(row).array();
     tanh = (root_2_over_pi * (v + cubic * v.cube())).tanh();

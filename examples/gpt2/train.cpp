@@ -142,7 +142,6 @@ class Training {
       if (!timeline) throw cannot_write("--timeline");
       store_.start_timeline();
     }
-    stop_on_signals();
     cli::Progress progress("training");
     progress.show(step_, last_step_);
     while (step_ < last_step_ && !interrupted) {
@@ -330,6 +329,9 @@ class Training {
 
 }  // namespace
 
-void train_command(std::span<const std::string_view> words) { Training(words).run(); }
+void train_command(std::span<const std::string_view> words) {
+  stop_on_signals();
+  Training(words).run();
+}
 
 }  // namespace gpt2

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 #include <span>
 #include <vector>
 
@@ -188,12 +189,13 @@ class Trainer {
     const double loss = entropy.finish();
 
     x().setZero();
-    for (auto tile = head.tiles.rbegin(); tile != head.tiles.rend(); ++tile) {
-      const Out d_logits = wide(tile->rows);
+    for (const Tile& tile : std::views::reverse(head.tiles)) {
+      const Out d_logits = wide(tile.rows);
       activations_.pop(
-          [&](In left) { entropy.gradient(d_logits, --index, tile->first_row, left, weight); });
-      with_weights(*tile, [&](In rows) { add_product(x(), d_logits, rows); });
-      add_to_gradient(*tile, [&](Out term) { add_transposed_product(term, d_logits, normed()); });
+          [&](In left) { entropy.gradient(d_logits, --index, tile.first_row, left, weight); });
+      with_weights(tile, [&](In rows) { add_product(x(), d_logits, rows); });
+      add_to_gradient(tile,
+                      [&](const Out& term) { add_transposed_product(term, d_logits, normed()); });
     }
     if (!config_.tied) gradient_ready(head);
     return loss;
@@ -213,17 +215,17 @@ class Trainer {
   void embed(const Parameter& table, const std::vector<int>& indices) {
     optimizer_.update(table.id);
     // The last tiles first: the optimizer has just left them in memory.
-    for (auto tile = table.tiles.rbegin(); tile != table.tiles.rend(); ++tile) {
-      with_weights(*tile, [&](In rows) {
-        for_each_hit(*tile, indices, [&](auto at, auto row) { x().row(at) += rows.row(row); });
+    for (const Tile& tile : std::views::reverse(table.tiles)) {
+      with_weights(tile, [&](In rows) {
+        for_each_hit(tile, indices, [&](auto at, auto row) { x().row(at) += rows.row(row); });
       });
     }
   }
 
   void embed_backward(const Parameter& table, const std::vector<int>& indices) {
-    for (auto tile = table.tiles.rbegin(); tile != table.tiles.rend(); ++tile) {
-      add_to_gradient(*tile, [&](Out term) {
-        for_each_hit(*tile, indices, [&](auto at, auto row) { term.row(row) += x().row(at); });
+    for (const Tile& tile : std::views::reverse(table.tiles)) {
+      add_to_gradient(tile, [&](Out term) {
+        for_each_hit(tile, indices, [&](auto at, auto row) { term.row(row) += x().row(at); });
       });
     }
     gradient_ready(table);
@@ -266,7 +268,7 @@ class Trainer {
   void linear_backward(Out d_input, In input, In d_out, const Affine& linear) {
     bias_backward(d_out, linear.bias);
     for (const Tile& tile : linear.weight.tiles) {
-      add_to_gradient(tile, [&](Out term) {
+      add_to_gradient(tile, [&](const Out& term) {
         add_transposed_product(term, input.middleCols(tile.first_row, tile.rows), d_out);
       });
       with_weights(tile, [&](In rows) {

@@ -62,9 +62,8 @@ class SquareSum {
 
   /// The CPU does not see past the end of a group by itself. The address may lie outside the array.
   static void fetch_ahead_of(const float* value) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(value) + 4096));
+    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(value) + 4096;
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
   }
 
   /// A float's square is exact in a double, so a fused multiply-add changes nothing.
