@@ -1,5 +1,6 @@
 examples_dep = declare_dependency(include_directories: '.', dependencies: full_dep)
 
+subdir('fsdp_tp')
 subdir('gpt2')
 subdir('moe')
 subdir('plan')

@@ -10,6 +10,8 @@
 #include <spillway/accel/cpu_accelerator.hpp>
 #include <spillway/comm/mpi_comm.hpp>
 
+#include "gpt2_shapes.hpp"
+
 namespace {
 
 using namespace spillway;
@@ -21,15 +23,6 @@ struct Parameter {
   std::vector<int> counts;
   std::vector<int> offsets;
 };
-
-std::vector<Shape> gpt2_shapes() {
-  std::vector<Shape> shapes{{50257, 768}, {1024, 768}, {768}, {768}};
-  for (int layer = 0; layer < 12; ++layer) {
-    shapes.insert(shapes.end(), {{768}, {768}, {768, 2304}, {2304}, {768, 768}, {768}});
-    shapes.insert(shapes.end(), {{768}, {768}, {768, 3072}, {3072}, {3072, 768}, {768}});
-  }
-  return shapes;
-}
 
 struct Contender {
   const char* name;

@@ -12,4 +12,15 @@ if mpi_dep.found()
     ],
     kwargs: mpi_test_kwargs,
   )
+  benchmark(
+    'sharded-store',
+    mpirun,
+    args: [
+      mpirun_flags,
+      '-n',
+      '2',
+      executable('bench-sharded-store', 'store.cpp', dependencies: [spillway_dep, mpi_dep]),
+    ],
+    kwargs: mpi_test_kwargs,
+  )
 endif

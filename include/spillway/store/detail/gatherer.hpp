@@ -127,7 +127,8 @@ class Gatherer {
     GatheredCopies::Copy* copy = copies_.find(range);
     if (copy != nullptr && copies_.leased(*copy)) {
       fail(Errc::busy, "read '", label_of(range),
-           "': it has changed on some rank since it was leased; release that lease first");
+           "': another rank has changed or dropped it since it was leased here; release that ",
+           "lease first");
     }
     if (copy != nullptr && copy->fresh) return;
     const auto with_room = [&](auto take) {

@@ -1,0 +1,3 @@
+if mpi_dep.found()
+  spillway_fsdp_tp = executable('spillway-fsdp-tp', 'main.cpp', dependencies: [examples_dep, mpi_dep])
+endif
