@@ -22,7 +22,8 @@ class Activations {
     // Plans go by name, so a name recurs in each step, and always with the same size.
     const std::string name =
         "activation." + std::to_string(stack_.size()) + "." + std::to_string(values.rows());
-    stack_.push_back(store_.create(name, spillway::DType::f32, {values.rows(), values.cols()}));
+    stack_.push_back(
+        store_.create_local(name, spillway::DType::f32, {values.rows(), values.cols()}));
     const auto lease = store_.overwrite(stack_.back());
     spillway::as_matrix<float>(lease.view()) = values;
   }

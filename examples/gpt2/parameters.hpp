@@ -44,7 +44,7 @@ struct Parameters {
   std::vector<spillway::TiledTensor> all;  ///< Each once, in the order of the forward pass.
   std::int64_t largest_tile_elements = 0;
   std::size_t largest_tile_footprint = 0;
-  std::size_t footprint = 0;  ///< Of all the tiles.
+  std::size_t footprint = 0;  ///< Of this rank's part of all the tiles.
 };
 
 /// Adds the parameters to `optimizer`. Tiles depend on shapes and `most_bytes` alone.
@@ -64,7 +64,7 @@ Parameters add_parameters(Store& store, Optimizer& optimizer, const Config& conf
       parameter.tiles.push_back({store.rows(id, first, end),
                                  store.rows(parameter.gradient, first, end), first, end - first});
       const std::size_t footprint = store.footprint(parameter.tiles.back().weights);
-      model.footprint += footprint;
+      model.footprint += store.footprint(store.local(parameter.tiles.back().weights));
       model.largest_tile_footprint = std::max(model.largest_tile_footprint, footprint);
       model.largest_tile_elements = std::max(model.largest_tile_elements, (end - first) * columns);
     }

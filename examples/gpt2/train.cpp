@@ -7,13 +7,15 @@
 #include <cstdio>
 #include <numeric>
 
-#include <spillway/checkpoint/checkpoint.hpp>
 #include <spillway/checkpoint/safetensors.hpp>
+#include <spillway/checkpoint/sharded.hpp>
 #include <spillway/plan/chrome_trace.hpp>
+#include <spillway/store/fully_shard.hpp>
 
 #include "common/progress.hpp"
 #include "gpt2/command.hpp"
 #include "gpt2/corpus.hpp"
+#include "gpt2/ranks.hpp"
 #include "gpt2/trainer.hpp"
 
 namespace gpt2 {
@@ -110,15 +112,17 @@ void copy_model_files(const fs::path& from, const fs::path& to) {
 
 class Training {
  public:
-  explicit Training(std::span<const std::string_view> words)
-      : arguments_(words,
+  Training(const Ranks& ranks, std::span<const std::string_view> words)
+      : ranks_(ranks),
+        arguments_(words,
                    {"--model", "--budget", "--swap-dir", "--text", "--batches", "--steps",
                     "--batch", "--tokens", "--lr", "--betas", "--eps", "--weight-decay", "--clip",
                     "--save", "--save-every", "--resume", "--sweep", "--backend", "--timeline"},
                    {"--json", "--on-demand"}),
         last_step_(arguments_.number<std::uint32_t>("--steps", 0)),
         save_every_(arguments_.number<std::uint32_t>("--save-every", 1, 100)),
-        store_(store_options(arguments_), io_backend(arguments_)),
+        store_(store_options(arguments_), io_backend(arguments_),
+               spillway::FullyShard(ranks, {.gather_bytes = gather_bytes, .shard_alone = false})),
         optimizer_(store_, adamw_from(arguments_), optimizer_options(arguments_)),
         config_(read_config(arguments_.text("--model"))),
         corpus_(corpus_from(arguments_, config_)) {
@@ -128,23 +132,25 @@ class Training {
                                     .tokens = corpus_.tokens,
                                     .can_spill = arguments_.has("--swap-dir"),
                                     .planned = !arguments_.has("--on-demand"),
-                                    .sweep = sweep_from(arguments_)});
+                                    .sweep = sweep_from(arguments_),
+                                    .rank = ranks.rank(),
+                                    .ranks = ranks.size()});
     if (arguments_.has("--resume")) resume();
     if (arguments_.has("--text")) read_text();
     check_ids();
-    if (arguments_.has("--save")) prepare_to_save();
+    if (arguments_.has("--save") && ranks.rank() == 0) prepare_to_save();
   }
 
   void run() {
     std::ofstream timeline;
-    if (arguments_.has("--timeline")) {
+    if (arguments_.has("--timeline") && ranks_.rank() == 0) {
       timeline.open(arguments_.text("--timeline"));
       if (!timeline) throw cannot_write("--timeline");
       store_.start_timeline();
     }
     cli::Progress progress("training");
     progress.show(step_, last_step_);
-    while (step_ < last_step_ && !interrupted) {
+    while (step_ < last_step_ && store_.sum_over_ranks(interrupted ? 1 : 0) == 0) {
       take_step(progress);
       if (step_ % save_every_ == 0 && step_ < last_step_ && arguments_.has("--save")) save_state();
     }
@@ -156,17 +162,20 @@ class Training {
     }
     if (arguments_.has("--save")) {
       save_state();
-      spillway::write_safetensors(store_, folder("--save", "model") / "model.safetensors",
-                                  trainer_->parameters().all);
+      spillway::write_gathered_safetensors(ranks_, store_,
+                                           folder("--save", "model") / "model.safetensors",
+                                           trainer_->parameters().all);
     }
     report();
   }
 
  private:
-  using Store = spillway::TensorStore<>;
+  using Store = spillway::ShardedStore<Ranks>;
   using Optimizer = spillway::Optimizer<Store, spillway::AdamW>;
 
   static constexpr std::size_t checkpoints_kept = 2;
+  /// Enough to gather several tiles ahead, and little enough that memory falls with the ranks.
+  static constexpr std::size_t gather_bytes = 8 * tile_bytes;
 
   fs::path folder(const std::string& flag, const char* name) const {
     if (arguments_.text(flag).empty()) throw cli::UsageError(flag + " needs a folder");
@@ -190,7 +199,7 @@ class Training {
     for (const fs::path& path : spillway::list_checkpoints(dir).incomplete) {
       std::fprintf(stderr, "note: '%s' is incomplete\n", path.c_str());
     }
-    spillway::TrainingState state = spillway::load_checkpoint(store_, dir, optimizer_);
+    spillway::TrainingState state = spillway::load_sharded(ranks_, store_, dir, optimizer_);
     const std::string& position = state.metadata["position"];
     if (std::from_chars(position.data(), position.data() + position.size(), position_).ec !=
         std::errc()) {
@@ -268,8 +277,8 @@ class Training {
   void save_state() {
     if (saved_step_ == step_) return;
     finish_updates();
-    spillway::save_checkpoint(
-        store_, folder("--save", "state"), optimizer_,
+    spillway::save_sharded(
+        ranks_, store_, folder("--save", "state"), optimizer_,
         {.step = step_,
          .metadata = {{"position", std::to_string(position_)}, {"settings", settings()}}},
         {.keep = checkpoints_kept});
@@ -278,6 +287,7 @@ class Training {
 
   void report() const {
     const spillway::StoreStats stats = store_.stats();
+    const auto peaks = spillway::gather_values(ranks_, stats.peak_bytes, "peak bytes");
     if (arguments_.has("--json")) {
       nlohmann::ordered_json json = {{"losses", losses_}};
       json.update(json_report(stats, step_seconds_));
@@ -285,7 +295,9 @@ class Training {
                    {"last_step", step_},
                    {"skipped_steps", skipped_},
                    {"step_bytes", step_bytes_},
-                   {"finish_seconds", finish_seconds_}});
+                   {"finish_seconds", finish_seconds_},
+                   {"rank_peak_bytes", peaks},
+                   {"bytes_gathered", stats.bytes_gathered}});
       std::puts(json.dump().c_str());
     } else {
       for (std::size_t i = 0; i < losses_.size(); ++i) {
@@ -306,6 +318,7 @@ class Training {
     }
   }
 
+  Ranks ranks_;
   cli::Arguments arguments_;
   std::size_t last_step_;
   std::size_t save_every_;
@@ -331,7 +344,10 @@ class Training {
 
 void train_command(std::span<const std::string_view> words) {
   stop_on_signals();
-  Training(words).run();
+  Ranks::run([&](const Ranks& ranks) {
+    const OnlyRankZeroPrints quiet(ranks);
+    Training(ranks, words).run();
+  });
 }
 
 }  // namespace gpt2

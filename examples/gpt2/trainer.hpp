@@ -26,7 +26,7 @@ enum class Sweep {
 };
 
 struct TrainerOptions {
-  std::int64_t sequences = 1;  ///< In a step.
+  std::int64_t sequences = 1;  ///< In a step, over all ranks.
   std::int64_t tokens = 2;     ///< In a sequence.
   bool can_spill = false;      ///< The store has a swap folder.
   bool planned = true;
@@ -34,6 +34,9 @@ struct TrainerOptions {
   // These two fix the order of sums, and so the bits of the result. The budget must not move them.
   std::int64_t pass_tokens = 1024;  ///< A larger step is several passes, of whole sequences.
   std::int64_t tile_bytes = gpt2::tile_bytes;
+  // Of a sharded store. Each rank takes its share of a step's sequences.
+  int rank = 0;
+  int ranks = 1;
 };
 
 struct StepResult {
@@ -52,7 +55,7 @@ class Trainer {
         model_(add_parameters(store, optimizer, config, options.tile_bytes)),
         length_(options.tokens - 1),
         pass_sequences_(
-            std::clamp<std::int64_t>(options.pass_tokens / options.tokens, 1, options.sequences)),
+            std::clamp<std::int64_t>(options.pass_tokens / options.tokens, 1, most_sequences())),
         widest_(std::max({3 * config.width, config.inner, model_.head.tiles[0].rows})),
         own_memory_(store.reserve(checked_own_bytes())),
         activations_(store),
@@ -87,8 +90,17 @@ class Trainer {
   double add_gradients(std::span<const int> batch) {
     const auto tokens = static_cast<std::size_t>(options_.tokens);
     const double weight = 1 / static_cast<double>(options_.sequences * length_);
+    const auto edge = [&](std::int64_t rank) {
+      return tokens *
+             static_cast<std::size_t>(std::ssize(batch) / options_.tokens * rank / options_.ranks);
+    };
+    const std::span<const int> stand_in = batch.first(tokens);
+    batch = batch.subspan(edge(options_.rank), edge(options_.rank + 1) - edge(options_.rank));
     double loss = 0;
-    while (!batch.empty()) {
+    for (std::int64_t left = most_sequences(); left > 0; left -= pass_sequences_) {
+      // Every rank makes every pass, since its accesses are collective.
+      const bool counts = !batch.empty();
+      if (!counts) batch = stand_in;
       inputs_.clear(), targets_.clear(), positions_.clear();
       for (std::int64_t taken = 0; taken < pass_sequences_ && !batch.empty(); ++taken) {
         inputs_.insert(inputs_.end(), batch.begin(), batch.begin() + length_);
@@ -96,10 +108,11 @@ class Trainer {
         for (int position = 0; position < length_; ++position) positions_.push_back(position);
         batch = batch.subspan(tokens);
       }
-      last_pass_ = batch.empty();
-      loss += pass(weight);
+      last_pass_ = left <= pass_sequences_;
+      const double sum = pass(counts ? weight : 0);
+      if (counts) loss += sum;
     }
-    return loss * weight;
+    return store_.sum_over_ranks(loss) * weight;
   }
 
  private:
@@ -304,6 +317,7 @@ class Trainer {
     if (last_pass_) optimizer_.gradient_ready(parameter.id);
   }
 
+  std::int64_t most_sequences() const { return (options_.sequences - 1) / options_.ranks + 1; }
   std::int64_t most_rows() const { return pass_sequences_ * length_; }
   Out x() { return x_.topRows(std::ssize(inputs_)); }
   Out normed() { return normed_.topRows(std::ssize(inputs_)); }
@@ -331,9 +345,12 @@ class Trainer {
     const std::size_t spilling =
         Store::budget_for(own + std::max(saved(widest_), 2 * tile) + 2 * tile);
     const std::size_t layer = 3 * saved(width) + saved(3 * width) + saved(config_.inner);
-    const std::size_t resident =
-        Store::budget_for(own + 4 * model_.footprint + model_.blocks.size() * layer + saved(width) +
-                          model_.head.tiles.size() * saved(model_.head.tiles[0].rows));
+    // Gathered tiles, and a page more for each tensor where a rank's rows begin.
+    const std::size_t sharding =
+        options_.ranks == 1 ? 0 : 2 * tile + 4 * model_.all.size() * saved(0);
+    const std::size_t resident = Store::budget_for(
+        own + sharding + 4 * model_.footprint + model_.blocks.size() * layer + saved(width) +
+        model_.head.tiles.size() * saved(model_.head.tiles[0].rows));
     if (store_.budget_bytes() >= (options_.can_spill ? spilling : resident)) return own;
     const auto size = [](std::size_t bytes) {
       return bytes < (1 << 20) ? std::to_string((bytes + 1023) >> 10) + "KiB"

@@ -1,0 +1,100 @@
+"""Tests of the programs that run on many ranks.
+
+Usage: ranks_test.py SPILLWAY_GPT2 SPILLWAY_FSDP_TP DATA_DIR MPIRUN [FLAGS...]
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+GPT2, FSDP_TP = (Path(name).resolve() for name in sys.argv[1:3])
+TINY = Path(os.environ.get("SPILLWAY_TEST_DATA", sys.argv[3])) / "conformance" / "tiny_gpt2"
+MPIRUN = sys.argv[4:]
+EXPECTED = json.loads((TINY / "expected.json").read_text())
+
+
+class Ranks(unittest.TestCase):
+    def setUp(self):
+        scratch = tempfile.TemporaryDirectory(dir=".")
+        self.addCleanup(scratch.cleanup)
+        self.dir = Path(scratch.name)
+
+    def launch(self, ranks, command, flags, fails=False):
+        words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        launcher = [*MPIRUN, "-n", str(ranks)] if ranks else []
+        done = subprocess.run([*launcher, *command, *words], capture_output=True, text=True)
+        self.assertEqual(done.returncode != 0, fails, done.stderr)
+        return done
+
+    def train(self, ranks, fails=False, **flags):
+        rule = EXPECTED["optimizer"]
+        defaults = {
+            "model": TINY,
+            "batches": TINY / "batches.json",
+            "budget": "unlimited",
+            "steps": 10,
+            "lr": rule["lr"],
+            "betas": "{},{}".format(*rule["betas"]),
+            "eps": rule["eps"],
+            "weight_decay": rule["weight_decay"],
+            "clip": EXPECTED["runs"]["adamw_clipped"]["max_grad_norm"],
+        }
+        done = self.launch(ranks, [GPT2, "train", "--json"], defaults | flags, fails)
+        return done.stderr if fails else json.loads(done.stdout)
+
+    def assert_close(self, values, expected):
+        self.assertEqual(len(values), len(expected))
+        for value, wanted in zip(values, expected):
+            self.assertAlmostEqual(value, wanted, delta=1e-5 * abs(wanted))
+
+    def test_losses_match_pytorch_whatever_the_budget(self):
+        expected = EXPECTED["runs"]["adamw_clipped"]
+        for ranks in [2, 3, 4]:
+            with self.subTest(ranks=ranks):
+                roomy = self.train(ranks, save=self.dir / "roomy")
+                self.assert_close(roomy["losses"], expected["losses"])
+                self.assert_close(roomy["gradient_norms"], expected["grad_norms"])
+                refusal = self.train(ranks, fails=True, budget="64KiB", swap_dir=self.dir)
+                least = re.search(r"--budget (\w+) would do", refusal)[1]
+                tight = self.train(ranks, budget=least, swap_dir=self.dir, save=self.dir / "tight")
+                self.assertGreater(tight["bytes_written"], 0)
+                self.assertEqual(tight["losses"], roomy["losses"])
+                weights = [self.dir / run / "model/model.safetensors" for run in ["roomy", "tight"]]
+                self.assertEqual(weights[0].read_bytes(), weights[1].read_bytes())
+
+    def test_resuming(self):
+        whole = self.train(4, steps=6)["losses"]
+        self.train(4, steps=3, save=self.dir)
+        self.assertEqual(self.train(4, steps=6, resume=self.dir)["losses"], whole[3:])
+        for ranks in [3, None]:
+            self.assert_close(self.train(ranks, steps=6, resume=self.dir)["losses"], whole[3:])
+        next((self.dir / "state").glob("*/shard-00004-*")).unlink()
+        self.assertIn("shard-00004", self.train(2, fails=True, resume=self.dir))
+
+    def test_ranks_with_fewer_sequences_or_none(self):
+        steps = json.loads((TINY / "batches.json").read_text())["train"]
+        for sequences, ranks in [(2, 3), (65, 2)]:  # 33 sequences are a pass more than 32.
+            path = self.dir / "batches.json"
+            path.write_text(json.dumps({"train": [(step * 3)[:sequences] for step in steps]}))
+            runs = [self.train(count, batches=path, steps=2) for count in [ranks, None]]
+            for field in ["losses", "gradient_norms"]:
+                self.assert_close(runs[0][field], runs[1][field])
+
+    def test_an_mlp_saved_on_2x2_resumes_on_3x1(self):
+        def losses(ranks, **flags):
+            lines = self.launch(ranks, [FSDP_TP], flags).stdout.splitlines()
+            return [float(line.split()[-1]) for line in lines]
+
+        whole = losses(1, steps=20, dir=self.dir / "whole")
+        self.assertLess(whole[-1], 0.8 * whole[0])
+        first = losses(4, tp=2, steps=10, dir=self.dir / "cut")
+        self.assert_close(first + losses(3, steps=20, dir=self.dir / "cut"), whole)
+
+
+if __name__ == "__main__":
+    unittest.main(argv=sys.argv[:1])
