@@ -26,7 +26,7 @@ TEST_CASE("a lease on a resident tensor allocates nothing") {
   const test::TempDir dir;
   TensorStore<> store({.budget = 8_MiB, .swap_dirs = {dir.path()}});
   const TensorId whole = store.create("a name too long for a short string", DType::f32, {64, 64});
-  const std::array ids{store.create("b", DType::u8, {100}), store.rows(whole, 0, 9),
+  const std::array ids{store.create("b", DType::u8, {1_MiB}), store.rows(whole, 0, 9),
                        store.rows(whole, 9, 64)};
   for (const TensorId id : ids) test::fill(store, id, 1);
   store.flush();

@@ -158,6 +158,22 @@ TEST_CASE("tensors that are created and erased in each step are planned by name"
   CHECK(after.used_bytes == store.reserved_bytes());
 }
 
+TEST_CASE("a name that is used at two sizes in a step is planned at each") {
+  const TempDir dir;
+  TensorStore<> store({.budget = 1_MiB, .swap_dirs = {dir.path()}});
+  const TensorId weight = store.create("w", DType::u8, {600_KiB});
+  for (int pass = 0; pass < 3; ++pass) {
+    const auto step = store.step();
+    for (const std::size_t size : {600_KiB, 4_KiB}) {
+      const TensorId scratch = store.create("scratch", DType::u8, {size});
+      const auto held = size == 4_KiB ? store.read(weight) : ReadLease();
+      fill(store, scratch, 1);
+      store.erase(scratch);
+    }
+  }
+  CHECK(store.trace().tensors.size() == 3);
+}
+
 TEST_CASE("unrecorded accesses leave the plan alone, and the cache favours what is used often") {
   Loop loop;
   auto& store = loop.store;

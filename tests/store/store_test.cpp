@@ -248,6 +248,18 @@ TEST_CASE("a growing range leaves no trail of copies") {
   CHECK(store.stats().peak_bytes - store.reserved_bytes() <= 3 * 200 * 4096);
 }
 
+TEST_CASE("a shrinking range leaves little dead data on disk") {
+  const TempDir dir;
+  TensorStore<> store({.budget = 16_MiB, .swap_dirs = {dir.path()}, .disk_quota_bytes = 9_MiB});
+  const TensorId id = store.create("w", DType::u8, {32, 128_KiB});
+  for (std::int64_t row = 0; row < 32; ++row) {
+    fill(store, store.rows(id, row, 32), 1);
+    store.flush();
+  }
+  store.reserve(15_MiB + 500_KiB).release();
+  CHECK(holds(store, store.rows(id, 7, 8), 1));
+}
+
 TEST_CASE("accumulate adds, by rows too") {
   TensorStore<> store({.budget = 1_MiB});
   const TensorId grad = store.create("g", DType::f32, {2, 2});

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include <random>
+#include <thread>
 
 #include "support/faulty_io.hpp"
 #include "support/swapper.hpp"
@@ -220,6 +221,44 @@ TEST_CASE("a batch of borrowed overwrites needs little more room than its data")
   const Ticket refused = swapper.swap_out("0", too_large, borrow);
   check_error(Errc::no_space, [&] { swapper.wait(refused); }, "'0'", "quota");
   CHECK(holds(swapper, "0", value));
+}
+
+TEST_CASE("a borrowed write waits for the room that a read still holds") {
+  const TempDir dir;
+  FaultPlan plan;
+  AsyncSwapper<FaultyIo> swapper({.dirs = {dir.path()}, .disk_quota_bytes = 1_MiB}, FaultyIo(plan));
+  const auto value = random_bytes(1_MiB, 1);
+  std::vector<std::byte> read(1_MiB);
+  swapper.wait(swapper.swap_out("a", value));
+  {
+    const auto stalled = plan.stall();
+    swapper.swap_in("a", read);
+    swapper.erase("a");
+    swapper.swap_out("b", value, borrow);
+  }
+  swapper.flush();
+  CHECK(holds(swapper, "b", read));
+}
+
+TEST_CASE("large and small writes on two threads share a single buffer") {
+  const TempDir dir;
+  const detail::Pages memory(64_KiB);
+  AsyncSwapper<> swapper({.dirs = {dir.path()}, .staging_bytes = 0});
+  swapper.add_buffers(std::array{memory.bytes()});
+  const auto value = random_bytes(256_KiB, 1);
+  for (int round = 0; round < 100; ++round) {
+    const std::jthread large([&] { swapper.swap_out("large", value); });
+    swapper.swap_out("small", std::span(value).first(4_KiB));
+  }
+  CHECK(holds(swapper, "large", value));
+}
+
+TEST_CASE("an alignment above the request size works") {
+  const TempDir dir;
+  AsyncSwapper<AutoIo, 2_MiB> swapper({.dirs = {dir.path()}});
+  const auto value = random_bytes(3_MiB, 1);
+  swapper.swap_out("k", value);
+  CHECK(holds(swapper, "k", value));
 }
 
 TEST_CASE("the quota is hard, and can be used to the last block") {

@@ -30,9 +30,8 @@ class TensorStore {
     requires((std::same_as<Policies, Acc> || std::same_as<Policies, Backend> ||
               std::same_as<Policies, Sharding> || std::same_as<Policies, Scheduler>) &&
              ...)
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is part of the API.
   explicit TensorStore(StoreOptions options, Policies... policies)
-      : state_(std::make_unique<State>(checked(options), pick<Acc>(policies...),
+      : state_(std::make_unique<State>(checked(std::move(options)), pick<Acc>(policies...),
                                        pick<Backend>(policies...), pick<Sharding>(policies...),
                                        pick<Scheduler>(policies...))) {}
 
@@ -143,9 +142,9 @@ class TensorStore {
 
  private:
   struct State {
-    State(const StoreOptions& options, Acc acc, Backend backend, Sharding sharding,
+    State(const StoreOptions& options, const Acc& acc, Backend backend, Sharding sharding,
           Scheduler planner)
-        : accelerator(std::move(acc)),
+        : accelerator(acc),
           scheduler(std::move(planner)),
           staging(io_staging_bytes(options, sharding)),
           engine(std::move(backend), options.io, detail::store_alignment,
@@ -181,7 +180,7 @@ class TensorStore {
     }
   }
 
-  static const StoreOptions& checked(const StoreOptions& options) {
+  static StoreOptions checked(StoreOptions options) {
     if (options.budget < budget_for(0)) {
       detail::fail(Errc::invalid_argument, "TensorStore: the budget is ", options.budget,
                    " bytes; set it to at least ", budget_for(0),

@@ -55,9 +55,8 @@ class AsyncSwapper {
 
  public:
   explicit AsyncSwapper(SwapOptions options) : AsyncSwapper(std::move(options), Backend()) {}
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is part of the API.
   AsyncSwapper(SwapOptions options, Backend backend)
-      : state_(std::make_unique<State>(checked(options), std::move(backend))) {}
+      : state_(std::make_unique<State>(checked(std::move(options)), std::move(backend))) {}
 
   /// Copies `source` to staging, blocking only while that is full. The source is free on return.
   Ticket swap_out(std::string_view key, std::span<const std::byte> source) {
@@ -192,7 +191,7 @@ class AsyncSwapper {
     std::vector<std::span<std::byte>> supplied;
   };
 
-  static const SwapOptions& checked(const SwapOptions& options) {
+  static SwapOptions checked(SwapOptions options) {
     if (options.staging_bytes != 0 && options.staging_bytes < Alignment) {
       detail::fail(Errc::invalid_argument, "AsyncSwapper: staging_bytes is ", options.staging_bytes,
                    "; it must be 0 or at least the alignment, ", Alignment);

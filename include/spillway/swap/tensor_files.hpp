@@ -42,7 +42,7 @@ class TensorFiles {
       }
       tickets_.note_outcome(ended);
     };
-    recent_.push_back({path.filename(), job});
+    recent_.push_back({identity(path), job});
     queue_.submit_staged(job, [](const Part& part) { part.copy_to_staging(); });
     return job;
   }
@@ -60,7 +60,7 @@ class TensorFiles {
     }
     add_parts(*job, file, 0, tensor.bytes(), queue_.limits());
     job->finish = [this](Job& ended) { tickets_.note_outcome(ended); };
-    recent_.push_back({path.filename(), job});
+    recent_.push_back({identity(path), job});
     queue_.submit(job, Urgency::demand);
     return job;
   }
@@ -78,6 +78,13 @@ class TensorFiles {
     return tensor.dtype().bytes((tensor.shape().elements() + unit - 1) / unit * unit);
   }
 
+  /// The same however the folder is spelled.
+  static std::string identity(const std::filesystem::path& path) {
+    struct stat folder{};
+    ::stat((path.parent_path() / ".").c_str(), &folder);
+    return concat(folder.st_dev, ':', folder.st_ino, '/', path.filename());
+  }
+
   /// Opens a file for `job`, once descriptors are few and any earlier write of it has ended.
   File& open(const JobPtr& job, const std::filesystem::path& path, File::Mode mode) {
     while (!recent_.empty() && (recent_.size() >= max_open_files || recent_.front().job->done)) {
@@ -87,8 +94,7 @@ class TensorFiles {
       if (use.job->error) failed_.push_back(use);
     }
     std::erase_if(failed_, [](const Use& use) { return use.job->reported.load(); });
-    // Names are compared without their folders, which can be spelled in many ways.
-    const std::string name = path.filename();
+    const std::string name = identity(path);
     const auto follow = [&](const Use& use) {
       if (use.name != name || use.job->direction != Direction::write) return;
       queue_.wait(*use.job);

@@ -62,7 +62,8 @@ def run_gpt2(args, model, tokens, *flags, steps=None, **options):
     warm_up, steps = steps or ((6, 8) if tokens == 1 else (4, 3))
     program = args.build / "tests/bench/store/bench-gpt2"
     counts = "--tokens", tokens, "--warm-up", warm_up, "--steps", steps
-    return h.run_json(program, "--model", model, *counts, *flags, **options)
+    got = h.run_json(program, "--model", model, *counts, *flags, **options)
+    return {**got, "prediction_error": abs(got["predicted_seconds"] / got["step_seconds"] - 1)}
 
 
 def limited_mmap(args, copy, tokens, limit):
@@ -121,7 +122,7 @@ def streaming(args, tokens, copy, model_bytes):
                 f"{gbps:.2f}",
                 f"{1e3 * bound:.0f}",
                 h.at_most(ours["step_seconds"] / bound, 1.2),
-                h.at_most(abs(ours["predicted_seconds"] / ours["step_seconds"] - 1), 0.15),
+                h.at_most(ours["prediction_error"], 0.15),
                 f"{ours['bytes_read'] / h.MIB:.0f}",
                 f"{ours['drive_bytes_read'] / h.MIB:.0f}",
                 *(milliseconds(got.get((rival, share))) for rival in rivals),

@@ -17,7 +17,7 @@ namespace spillway::detail {
 class RequestTable {
  public:
   RequestTable(TransferQueue& queue, std::size_t in_flight_bytes)
-      : queue_(queue), limit_bytes_(in_flight_bytes) {
+      : queue_(queue), limit_bytes_(std::max(in_flight_bytes, queue.limits().direct_bytes)) {
     for (std::uint32_t tag = 0; tag < max_io_requests; ++tag) free_.push_back(tag);
   }
 
@@ -168,7 +168,7 @@ class TransferEngine {
   TransferEngine& operator=(const TransferEngine&) = delete;
 
   /// Finishes every job first.
-  ~TransferEngine() {
+  ~TransferEngine() {  // NOLINT(bugprone-exception-escape): `wake` does not throw.
     queue_.drain();
     stopping_ = true;
     backend_.wake();

@@ -22,13 +22,14 @@ class TransferQueue {
   TransferQueue(const IoOptions& options, std::size_t alignment, std::size_t staged_part_bytes,
                 std::function<void()> wake)
       : options_(options), wake_(std::move(wake)) {
-    if (options.request_bytes < alignment || options.request_bytes > 1_GiB ||
+    if (options.request_bytes == 0 || options.request_bytes > 1_GiB ||
         options.in_flight_bytes < options.request_bytes) {
       fail(Errc::invalid_argument, "IoOptions: request_bytes (", options.request_bytes,
-           ") must lie between the alignment (", alignment,
-           ") and 1 GiB, and not exceed in_flight_bytes (", options.in_flight_bytes, ')');
+           ") must lie between 1 and 1 GiB, and not exceed in_flight_bytes (",
+           options.in_flight_bytes, ')');
     }
-    limits_ = {alignment, round_down(options.request_bytes, alignment), staged_part_bytes};
+    limits_ = {alignment, std::max(alignment, round_down(options.request_bytes, alignment)),
+               staged_part_bytes};
   }
 
   const PartLimits& limits() const { return limits_; }
@@ -88,14 +89,18 @@ class TransferQueue {
     }
   }
 
-  /// Moves what is left of a background job ahead of the rest of the background.
-  void hasten(const Job& job) {
+  /// Moves what is left of background jobs, which were submitted in a row, ahead of the others.
+  void hasten(std::span<const JobPtr> jobs) {
+    if (jobs.empty()) return;
     std::unique_lock lock(mutex_);
-    const auto found = std::find_if(background_.begin(), background_.end(),
-                                    [&](const Run& run) { return run.job.get() == &job; });
-    if (found == background_.end()) return;
-    demand_.push_back(std::move(*found));
-    background_.erase(found);
+    const auto among = [&](const Run& run) {
+      return run.job->serial >= jobs.front()->serial && run.job->serial <= jobs.back()->serial;
+    };
+    const auto first = std::find_if(background_.begin(), background_.end(), among);
+    const auto last = std::find_if_not(first, background_.end(), among);
+    if (first == last) return;
+    std::move(first, last, std::back_inserter(demand_));
+    background_.erase(first, last);
     rouse(lock);
   }
 
@@ -244,12 +249,18 @@ class TransferQueue {
 
   template <class Condition>
   void wait_until(Lock& lock, Condition condition) {
+    wait_seconds_ += sleep_until(lock, condition);
+  }
+
+  /// Returns the seconds that it took. No write is held back while anyone sleeps.
+  template <class Condition>
+  double sleep_until(Lock& lock, Condition condition) {
     const Timer timer;
     ++waiters_;
     send_held(lock);
     progress_.wait(lock, condition);
     --waiters_;
-    wait_seconds_ += timer.seconds();
+    return timer.seconds();
   }
 
   /// Gives `part` a slice of the filling buffer. Fails only if there are no buffers at all.
@@ -262,11 +273,7 @@ class TransferQueue {
     if (staging_.filling() == nullptr || !staging_.filling()->fits(part.window.bytes)) {
       send_held(lock);
     }
-    if (!has_room()) {
-      const Timer timer;
-      progress_.wait(lock, has_room);
-      staging_wait_seconds_ += timer.seconds();
-    }
+    if (!has_room()) staging_wait_seconds_ += sleep_until(lock, has_room);
     if (staging_.empty()) return false;
     part.staging = staging_.filling();
     part.memory = part.staging->slice(part.window.bytes);

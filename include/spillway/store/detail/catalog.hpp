@@ -123,11 +123,12 @@ class Catalog {
     entry.shape = shape;
     entry.first_row = first_row;
     entry.range = range;
-    entry.key = key;
+
     // An attached range is read in place, from the aligned offset before it.
     const std::uint64_t head =
         tensor.file ? (tensor.file_offset + range.offset) % store_alignment : 0;
     entry.footprint = range.bytes == 0 ? 0 : round_up(head + range.bytes, page_bytes());
+    entry.key = key + entry.footprint * 0x9E3779B97F4A7C15;
     if (free_indices_.empty()) {
       free_indices_.push_back(static_cast<std::uint32_t>(entries_.size()));
       entries_.push_back(nullptr);
@@ -136,7 +137,7 @@ class Catalog {
     entry.id.generation_ = generation_ += 2;
     free_indices_.pop_back();
     entries_[entry.id.index_] = &entry;
-    by_key_[key] = &entry;
+    by_key_[entry.key] = &entry;
   }
 
   std::map<std::string, std::shared_ptr<Tensor>, std::less<>> by_name_;

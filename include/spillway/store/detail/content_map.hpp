@@ -37,28 +37,33 @@ class ContentMap {
 
   void assign(Extent range, Source source) {
     if (range.bytes == 0) return;
-    const auto first = split(range.offset);
-    const auto last = split(range.end());
-    for (auto piece = first; piece != last; ++piece) {
-      if (Entry* owner = piece->second.owner) owner->owned_bytes -= end_of(piece) - piece->first;
-    }
-    if (source.owner != nullptr) {
-      source.owner->owned_bytes += range.bytes;
-      // Freeing the outdated value can allocate, which a lease must not. The next write frees it.
-      if (std::next(first) == last) source.value = std::move(first->second.value);
-    }
+    const auto [first, last] = hand_over(range, source.owner);
     pieces_.erase(std::next(first), last);
     first->second = std::move(source);
   }
 
-  /// Frees the outdated value under a piece that an entry owns.
-  void forget_value(Extent piece) { pieces_.at(piece.offset).value.reset(); }
+  /// Makes `entry` the owner of its range. The outdated values stay until the next `assign`,
+  /// because freeing them can allocate, which a lease must not.
+  void claim(Entry& entry) {
+    if (entry.owned_bytes != entry.range.bytes) hand_over(entry.range, &entry);
+  }
 
  private:
   using Pieces = std::map<std::uint64_t, Source>;
 
   std::uint64_t end_of(Pieces::const_iterator piece) const {
     return ++piece == pieces_.end() ? bytes_ : piece->first;
+  }
+
+  std::pair<Pieces::iterator, Pieces::iterator> hand_over(Extent range, Entry* owner) {
+    const auto first = split(range.offset);
+    const auto last = split(range.end());
+    for (auto piece = first; piece != last; ++piece) {
+      if (Entry* earlier = std::exchange(piece->second.owner, owner))
+        earlier->owned_bytes -= end_of(piece) - piece->first;
+    }
+    if (owner != nullptr) owner->owned_bytes += range.bytes;
+    return {first, last};
   }
 
   /// The piece that begins at `offset`.

@@ -301,7 +301,7 @@ class Core {
       if (!entry.placed) return false;
       wanting.reset();
       if (!std::exchange(hastened, true)) {
-        for (const JobPtr& job : entry.jobs) queue_.hasten(*job);
+        queue_.hasten(entry.jobs);
       }
       if (wanting_room_ == 0) director_.fetch_ahead();
       return false;

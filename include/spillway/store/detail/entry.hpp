@@ -45,7 +45,7 @@ struct Entry {
   std::int64_t first_row = 0;
   Extent range;  ///< In the tensor's bytes.
   std::size_t footprint = 0;
-  /// The same for the same name and rows, on every rank and after an erase. Plans go by it.
+  /// The same for the same name, rows and size, on every rank and after an erase. Plans go by it.
   std::uint64_t key = 0;
 
   int readers = 0;  ///< Leases, and calls that are waiting to become one.

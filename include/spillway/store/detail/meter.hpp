@@ -19,16 +19,16 @@ inline double seconds_between(Clock::time_point from, Clock::time_point to) {
 /// One direction of the drive, as the store's own transfers found it.
 class LinkGauge {
  public:
-  void note_transfer(std::uint64_t bytes, double seconds) {
+  void note_job(std::uint64_t bytes, double seconds, bool ends_transfer) {
     bytes_ += static_cast<double>(bytes);
-    ++transfers_;
+    transfers_ += ends_transfer ? 1 : 0;
     latency_seconds_ = std::min(latency_seconds_, seconds);
   }
 
   /// Ends a period, given the drive's total busy time. Earlier periods then count for half.
   void update(double total_busy_seconds) {
     const double added = total_busy_seconds - std::exchange(seen_seconds_, total_busy_seconds);
-    if (added <= 0 || bytes_ == 0) return;
+    if (added <= 0 || transfers_ == 0) return;
     busy_seconds_ += added;
     // Transfers overlap, so their latencies cannot explain more than a part of the time.
     latency_ = std::min(latency_seconds_, busy_seconds_ / transfers_ / 4);
@@ -65,11 +65,13 @@ class Meter {
   LinkGauge reads;
   LinkGauge writes;
 
-  void note_transfer(const Job& job, std::uint64_t bytes) {
+  /// One fetch or write-back may take several jobs.
+  void note_transfer(const Job& job, std::uint64_t bytes, bool ends_transfer) {
     const bool read = job.direction == Direction::read;
     if (job.error) return void(++totals.failed_transfers);
     (read ? totals.bytes_read : totals.bytes_written) += bytes;
-    (read ? reads : writes).note_transfer(bytes, seconds_between(job.started_at, job.finished_at));
+    (read ? reads : writes)
+        .note_job(bytes, seconds_between(job.started_at, job.finished_at), ends_transfer);
     if (drawing()) {
       draw(read ? SpanKind::read : SpanKind::write, job.subject, job.started_at, job.finished_at,
            bytes);

@@ -58,7 +58,7 @@ class Mover {
     const std::string label = label_of(entry);
     try {
       for (const Extent piece : owned_pieces(entry, entry.range)) {
-        contents.forget_value(piece);
+        contents.assign(piece, {&entry});  // Frees the room of what it replaces.
         auto value = std::make_shared<SwapSpace::Value>(space_, piece.bytes);
         space_.allocate(*value);
         JobPtr job = make_job(Direction::write, "write-back of", label);
@@ -87,6 +87,9 @@ class Mover {
   }
 
  private:
+  /// A value keeps its room on disk while any byte of it is current, so none is large.
+  static constexpr std::uint64_t max_value_bytes = 256_KiB;
+
   static std::span<std::byte> bytes_of(const Entry& entry, Extent piece) {
     return {entry.data + (piece.offset - entry.range.offset), piece.bytes};
   }
@@ -94,7 +97,16 @@ class Mover {
   static std::vector<Extent> owned_pieces(const Entry& entry, Extent range) {
     std::vector<Extent> pieces;
     entry.tensor->contents.for_each(range, [&](Extent piece, const ContentMap::Source& source) {
-      if (source.owner == &entry) pieces.push_back(piece);
+      if (source.owner != &entry) return;
+      while (piece.bytes != 0) {
+        if (pieces.empty() || pieces.back().end() != piece.offset ||
+            pieces.back().bytes == max_value_bytes) {
+          pieces.push_back({piece.offset, 0});
+        }
+        const std::uint64_t bytes = std::min(piece.bytes, max_value_bytes - pieces.back().bytes);
+        pieces.back().bytes += bytes;
+        piece = {piece.offset + bytes, piece.bytes - bytes};
+      }
     });
     return pieces;
   }

@@ -37,8 +37,8 @@ class Residency {
 
   void collect() {
     mover_.collect([&](const Mover::Arrival& arrival) {
-      meter_.note_transfer(*arrival.job, arrival.piece.bytes);
       Entry& entry = *arrival.entry;
+      meter_.note_transfer(*arrival.job, arrival.piece.bytes, entry.jobs_running == 0);
       if (entry.jobs_running != 0) return;
       if (entry.direction == Direction::write) end_write(entry);
       settle(entry);
@@ -103,8 +103,7 @@ class Residency {
   void grant(Entry& entry, Mode mode, bool by_frequency) {
     order_.note_use(entry, by_frequency);
     if (mode == Mode::read) return;
-    if (entry.owned_bytes != entry.range.bytes)
-      entry.tensor->contents.assign(entry.range, {&entry});
+    entry.tensor->contents.claim(entry);
     entry.valid = true;
     outdate_overlaps(entry);
     count_dirty(entry);

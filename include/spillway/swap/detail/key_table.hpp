@@ -53,7 +53,11 @@ class KeyTable {
            destination.size(), " were asked for", start ? concat(" at offset ", *start) : "");
     }
     Read read{job, start.value_or(0), destination};
-    job->finish = [this](Job& ended) { tickets_.note_outcome(ended); };
+    job->finish = [this](Job& ended) {
+      tickets_.note_outcome(ended);
+      ended.owner.reset();
+      gate_.end_read();
+    };
     if (attempt != nullptr) {
       queue_.admit(*job);
       attempt->reads.push_back(std::move(read));
@@ -152,6 +156,7 @@ class KeyTable {
   }
 
   void start_read(const Read& read, const ValuePtr& value) {
+    gate_.begin_read();
     if (!read.job->error) space_.plan_read(*read.job, value, read.start, read.destination);
     queue_.submit(read.job, Urgency::demand);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <mutex>
 
@@ -44,6 +45,13 @@ class WriteGate {
     start_waiting();
   }
 
+  /// A read may hold the last of an erased value, so a write that lacks room waits for it.
+  void begin_read() { ++reads_; }
+  void end_read() {
+    --reads_;
+    end(0);
+  }
+
  private:
   struct Write {
     JobPtr job;
@@ -55,11 +63,12 @@ class WriteGate {
     for (; !waiting_.empty(); waiting_.pop_front()) {
       if (running_bytes_ >= window_bytes_) return queue_.send_held();
       const auto& [job, value, source] = waiting_.front();
+      const bool reading = reads_ != 0;
       try {
         space_.allocate(*value);
         space_.plan_write(*job, value, source);
       } catch (const Error& error) {
-        if (running_bytes_ != 0) return queue_.send_held();  // They may free room.
+        if (running_bytes_ != 0 || reading) return queue_.send_held();  // They may free room.
         job->set_error(error);
       }
       running_bytes_ += source.size();
@@ -73,6 +82,7 @@ class WriteGate {
   std::mutex mutex_;
   std::deque<Write> waiting_;
   std::size_t running_bytes_ = 0;
+  std::atomic<std::size_t> reads_ = 0;
 };
 
 }  // namespace spillway::detail
