@@ -129,6 +129,17 @@ TEST_CASE("Plans fuse gathers, keep copies, and never gather before a change", "
   CHECK(last_of_five("woven", Change::before_use) == Counts{20, 20});
 }
 
+TEST_CASE("One large read does not widen what a plan keeps", "[ranks]") {
+  Store store({.budget = 16_MiB}, FullyShard(world(), {.gather_bytes = 0}));
+  std::vector<TensorId> ids = make_layers(store, 4, {16, 16});
+  ids.push_back(store.create("large", DType::f32, {256, 256}));
+  for (int repeat = 0; repeat < 3; ++repeat) {
+    const auto step = store.step();
+    for (const TensorId id : ids) static_cast<void>(store.read(id));
+  }
+  CHECK(store.stats().gathers == 3 * ids.size());
+}
+
 TEST_CASE("Any budgets and any calls show the latest values", "[ranks]") {
   for (unsigned seed = 0; seed < seed_count(3); ++seed) {
     const TempDir dir;

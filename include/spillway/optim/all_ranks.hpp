@@ -1,7 +1,7 @@
 #pragma once
 
 #include <numeric>
-#include <utility>
+#include <vector>
 
 #include <spillway/comm/gather_values.hpp>
 #include <spillway/comm/single_process.hpp>
@@ -14,7 +14,7 @@ namespace spillway {
 template <Communicator Comm>
 class AllRanks {
  public:
-  explicit AllRanks(Comm comm) : comm_(std::move(comm)) {}
+  explicit AllRanks(const Comm& comm) : comm_(comm) {}
 
   double operator()(double own) const {
     const std::vector<double> terms = gather_values(comm_, own, "the gradient norm");

@@ -28,8 +28,8 @@ struct FullyShardOptions {
 template <Communicator Comm>
 class FullyShard {
  public:
-  explicit FullyShard(Comm comm, FullyShardOptions options = {})
-      : comm_(std::move(comm)), options_(options) {}
+  explicit FullyShard(const Comm& comm, FullyShardOptions options = {})
+      : comm_(comm), options_(options) {}
 
   /// The communicator's scratch is the larger of this and its share of the staging.
   static constexpr std::size_t reserved_bytes = 4096;

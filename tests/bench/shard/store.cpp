@@ -1,5 +1,6 @@
 // Reads every parameter of GPT-2 small from a sharded store and accumulates a gradient for each,
-// against bare MPI doing the same from the same shards. Usage: mpirun -n 2 bench-sharded-store
+// against bare MPI doing the same from the same shards.
+// Usage: mpirun -n 2 bench-sharded-store [GATHER_SIZE]
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
@@ -55,10 +56,11 @@ double race(const char* title, std::vector<Contender> contenders, ShardedStore<M
   return share;
 }
 
-bool run() {
+bool run(std::size_t gather_bytes) {
   const MpiComm comm(MPI_COMM_WORLD);
   const auto own = static_cast<std::size_t>(comm.rank());
-  ShardedStore<MpiComm> store({.budget = unlimited}, FullyShard(comm, {.gather_bytes = 0}));
+  ShardedStore<MpiComm> store({.budget = unlimited},
+                              FullyShard(comm, {.gather_bytes = gather_bytes}));
   std::vector<Parameter> parameters;
   std::int64_t largest = 0;
   for (const Shape& shape : gpt2_shapes()) {
@@ -111,7 +113,7 @@ int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   bool met = false;
   try {
-    met = run();
+    met = run(argc > 1 ? parse_bytes(argv[1]) : 0);
     if (!met) std::puts("below the target of 0.9");
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());

@@ -45,10 +45,12 @@ inline std::uint64_t signature_of(const std::vector<GatherRead>& reads) {
 }
 
 /// The scheduler's plan for `budget_bytes` of copies, amended so that nothing is gathered before
-/// its last change. A kept copy that a change outdates is gathered again as soon as it can be.
+/// its last change. A kept copy that a change outdates is gathered again as soon as it can be. A
+/// range that is larger than the budget is gathered for each read, and held for no longer.
 inline std::vector<GatherCue> plan_gathers(const std::vector<GatherRead>& reads,
                                            std::vector<LinkPoint> link, std::size_t budget_bytes) {
   const auto count = static_cast<std::int64_t>(reads.size());
+  budget_bytes = std::max<std::size_t>(budget_bytes, 1);
   Trace trace{.link = std::move(link)};
   std::unordered_map<std::uint64_t, std::uint32_t> indices;
   std::vector<std::vector<std::int64_t>> uses;
@@ -56,15 +58,14 @@ inline std::vector<GatherCue> plan_gathers(const std::vector<GatherRead>& reads,
     const auto [found, added] =
         indices.try_emplace(read.key, static_cast<std::uint32_t>(uses.size()));
     if (added) {
-      trace.tensors.push_back({std::to_string(uses.size()), read.footprint});
+      trace.tensors.push_back(
+          {std::to_string(uses.size()), std::min(read.footprint, budget_bytes)});
       uses.emplace_back();
     }
     uses[found->second].push_back(std::ssize(trace.ops));
     trace.ops.push_back({.seconds = read.seconds, .reads = {found->second}});
   }
-  const PrefetchScheduler<> scheduler;
-  const Plan plan =
-      scheduler.plan(trace, std::max<std::uint64_t>(budget_bytes, scheduler.least_budget(trace)));
+  const Plan plan = PrefetchScheduler<>().plan(trace, budget_bytes);
 
   constexpr std::int64_t kept = INT64_MIN;
   std::vector<std::int64_t> fetch_at(reads.size(), kept);
@@ -85,6 +86,7 @@ inline std::vector<GatherCue> plan_gathers(const std::vector<GatherRead>& reads,
     std::int64_t previous = places.back() - count;
     for (const std::int64_t place : places) {
       const auto at = static_cast<std::size_t>(place);
+      if (reads[at].footprint > budget_bytes) fetch_at[at] = place;
       const bool keep = fetch_at[at] == kept;
       const bool outdated = reads[at].valid_from > previous;
       const std::int64_t earliest = std::max({fetch_at[at], reads[at].valid_from, previous + 1});
