@@ -344,7 +344,7 @@ TEST_CASE("a failed write leaves the earlier tensor file, and nothing else") {
   check_error(Errc::no_space, [&] { swapper.swap_in_files(paths, std::array{view}); });
   check_error(Errc::no_space, [&] { swapper.flush(); });
   swapper.wait(swapper.swap_in_files(paths, std::array{view}));
-  CHECK(std::memcmp(&value, "old!", 4) == 0);
+  CHECK(same_bytes(view.bytes(), std::as_bytes(std::span("old!", 4))));
   CHECK(std::distance(std::filesystem::directory_iterator(dir.path()), {}) == 1);
 }
 
