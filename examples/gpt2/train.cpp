@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cmath>
 #include <csignal>
 #include <cstdio>
 #include <numeric>
@@ -32,7 +33,9 @@ void stop_on_signals() {
     constexpr std::string_view note = "\nstopping after this step\n";
     if (!interrupted.exchange(true)) std::ignore = ::write(STDERR_FILENO, note.data(), note.size());
   };
-  for (const int signal : {SIGINT, SIGTERM}) ::sigaction(signal, &action, nullptr);
+  // mpirun passes SIGUSR1 on, whereas it follows the others with SIGKILL.
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1}) ::sigaction(signal, &action, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends a `tee` that reads the output.
 }
 
 spillway::AdamW adamw_from(const cli::Arguments& arguments) {
@@ -138,7 +141,7 @@ class Training {
     if (arguments_.has("--resume")) resume();
     if (arguments_.has("--text")) read_text();
     check_ids();
-    if (arguments_.has("--save") && ranks.rank() == 0) prepare_to_save();
+    if (arguments_.has("--save")) prepare_to_save();
   }
 
   void run() {
@@ -210,7 +213,7 @@ class Training {
                                "' is already at step " + std::to_string(state.step));
     }
     step_ = static_cast<std::size_t>(state.step);
-    if (fs::path(arguments_.text("--save", "")) == arguments_.text("--resume")) saved_step_ = step_;
+    if (saves_where_it_resumes()) saved_step_ = step_;
     std::fprintf(stderr, "resuming after step %zu\n", step_);
     if (state.metadata["settings"] != settings()) {
       std::fprintf(stderr, "note: it was trained with %s\n", state.metadata["settings"].c_str());
@@ -232,14 +235,22 @@ class Training {
                              std::to_string(config_.vocabulary));
   }
 
+  bool saves_where_it_resumes() const {
+    std::error_code not_there;
+    return fs::equivalent(arguments_.text("--save", ""), arguments_.text("--resume", ""),
+                          not_there);
+  }
+
   /// Before any step, so that a folder which cannot be written costs no work.
   void prepare_to_save() const {
-    copy_model_files(arguments_.text("--model"), folder("--save", "model"));
-    const fs::path dir = folder("--save", "state");
-    if (arguments_.has("--resume") || spillway::list_checkpoints(dir).complete.empty()) return;
-    std::fprintf(stderr,
-                 "note: new checkpoints will replace those in '%s'; --resume continues them\n",
-                 dir.c_str());
+    const bool taken = !spillway::list_checkpoints(folder("--save", "state")).complete.empty() ||
+                       fs::exists(folder("--save", "model") / "model.safetensors");
+    if (taken && !saves_where_it_resumes()) {
+      throw std::runtime_error(
+          "'" + arguments_.text("--save") +
+          "' holds an earlier run; continue it with --resume, or save elsewhere");
+    }
+    if (ranks_.rank() == 0) copy_model_files(arguments_.text("--model"), folder("--save", "model"));
   }
 
   void take_step(cli::Progress& progress) {
@@ -276,6 +287,11 @@ class Training {
 
   void save_state() {
     if (saved_step_ == step_) return;
+    if (!losses_.empty() && !std::isfinite(losses_.back())) {
+      throw std::runtime_error(
+          "the loss of step " + std::to_string(step_) +
+          " is not finite, so it is not saved over earlier checkpoints; lower --lr, or set --clip");
+    }
     finish_updates();
     spillway::save_sharded(
         ranks_, store_, folder("--save", "state"), optimizer_,

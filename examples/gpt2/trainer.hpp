@@ -352,7 +352,9 @@ class Trainer {
         own + sharding + 4 * model_.footprint + model_.blocks.size() * layer + saved(width) +
         model_.head.tiles.size() * saved(model_.head.tiles[0].rows));
     if (store_.budget_bytes() >= (options_.can_spill ? spilling : resident)) return own;
-    const auto size = [](std::size_t bytes) {
+    const auto size = [&](std::size_t bytes) {
+      // Another rank's rows may lie across more pages, and the advice must do for it too.
+      if (options_.ranks > 1) bytes += 16 * spillway::detail::page_bytes();
       return bytes < (1 << 20) ? std::to_string((bytes + 1023) >> 10) + "KiB"
                                : std::to_string((bytes + (1 << 20) - 1) >> 20) + "MiB";
     };

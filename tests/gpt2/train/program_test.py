@@ -80,10 +80,11 @@ class Train(unittest.TestCase):
     def weights(self, name):
         return (self.dir / name / "model" / "model.safetensors").read_bytes()
 
-    def start_and_wait_for_a_checkpoint(self, **flags):
+    def start_and_wait_for_a_checkpoint(self, stderr=subprocess.DEVNULL, **flags):
         command = self.command(steps=10**8, save=self.dir / "cut", **flags)
-        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        self.addCleanup(process.communicate)
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr)
+        self.addCleanup(process.stdout.close)
+        self.addCleanup(process.wait)
         self.addCleanup(process.kill)
         while not list(self.dir.glob("cut/state/checkpoint-*")):
             self.assertIsNone(process.poll())
@@ -142,7 +143,21 @@ class Train(unittest.TestCase):
         self.check_resumes_exactly(7)
         self.assertEqual(self.train(steps=7, resume=self.dir / "cut")["losses"], [])
         self.refused("already at step 7", steps=6, resume=self.dir / "cut")
-        self.train(model=self.dir / "cut" / "model", save=self.dir / "cut")
+        self.train(model=self.dir / "cut" / "model", save=self.dir / "next")
+
+    def test_an_earlier_run_is_never_saved_over(self):
+        cut = self.dir / "cut"
+        self.train(steps=2, save=cut)
+        self.refused("earlier run", save=cut)
+        self.refused("not finite", steps=9, resume=cut, save=cut, lr="1e39")
+        self.check_resumes_exactly(4)
+
+    def test_a_signal_saves_when_nothing_reads_the_output(self):
+        process = self.start_and_wait_for_a_checkpoint(subprocess.STDOUT, save_every=3)
+        process.stdout.close()
+        process.send_signal(signal.SIGUSR1)
+        process.wait(timeout=60)
+        self.assertTrue((self.dir / "cut" / "model" / "model.safetensors").exists())
 
     def test_ctrl_c_saves_and_exits_cleanly(self):
         process = self.start_and_wait_for_a_checkpoint(save_every=3)

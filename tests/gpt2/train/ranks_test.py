@@ -56,15 +56,20 @@ class Ranks(unittest.TestCase):
         expected = EXPECTED["runs"]["adamw_clipped"]
         for ranks in [2, 3, 4]:
             with self.subTest(ranks=ranks):
-                roomy = self.train(ranks, save=self.dir / "roomy")
+                roomy = self.train(ranks, save=self.dir / f"roomy{ranks}")
                 self.assert_close(roomy["losses"], expected["losses"])
                 self.assert_close(roomy["gradient_norms"], expected["grad_norms"])
                 refusal = self.train(ranks, fails=True, budget="64KiB", swap_dir=self.dir)
                 least = re.search(r"--budget (\w+) would do", refusal)[1]
-                tight = self.train(ranks, budget=least, swap_dir=self.dir, save=self.dir / "tight")
+                tight = self.train(
+                    ranks, budget=least, swap_dir=self.dir, save=self.dir / f"tight{ranks}"
+                )
                 self.assertGreater(tight["bytes_written"], 0)
                 self.assertEqual(tight["losses"], roomy["losses"])
-                weights = [self.dir / run / "model/model.safetensors" for run in ["roomy", "tight"]]
+                weights = [
+                    self.dir / run / "model/model.safetensors"
+                    for run in [f"roomy{ranks}", f"tight{ranks}"]
+                ]
                 self.assertEqual(weights[0].read_bytes(), weights[1].read_bytes())
 
     def test_resuming(self):
