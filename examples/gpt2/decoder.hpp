@@ -37,10 +37,12 @@ class Decoder {
       }
     }
     tokens = std::min(tokens, max_tokens);
+    // Eigen's sums depend on each row's alignment, which must not change with the context.
+    const std::int64_t scores = (context + 15) / 16 * 16;
     const std::int64_t widest =
         std::max({3 * config.width, config.inner, weights_.head.tiles[0].rows});
     const auto activation_bytes =
-        static_cast<std::size_t>(4 * tokens * (2 * config.width + widest + context));
+        static_cast<std::size_t>(4 * tokens * (2 * config.width + widest + scores));
     // Eigen's products pack a copy of each operand, but not for a single token.
     const std::size_t packing_bytes =
         tokens == 1 ? 0
@@ -51,7 +53,7 @@ class Decoder {
     x_.resize(tokens, config.width);
     normed_.resize(tokens, config.width);
     wide_.resize(tokens, widest);
-    scores_.resize(tokens, context);
+    scores_.resize(tokens, scores);
   }
 
   /// What it has charged to the budget for its own memory.

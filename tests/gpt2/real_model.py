@@ -11,10 +11,16 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer, GPT2LMHeadModel
 
 MIB = 1 << 20
+# Over 128 tokens with no repeat. On repeated text PyTorch's own f32 logits can lie 1e-3 from its
+# f64 ones, which leaves no room for a comparison.
 TEXT = (
     "A spillway carries the water that a reservoir cannot hold. When the river rises, the excess "
     "runs over a crest and down a channel, so that the dam itself is never overtopped. Engineers "
     "size it for the worst flood they can foresee, and then add a margin for the one they cannot. "
+    "Some are plain concrete lips with no moving parts, while others have steel gates that crews "
+    "can raise ahead of a storm. At the bottom, a deep basin takes the energy out of the falling "
+    "water before it can dig away the riverbed. Most years none of this is needed, and visitors "
+    "see only a dry ramp with weeds growing in its cracks and swallows nesting under the bridge. "
 )
 
 

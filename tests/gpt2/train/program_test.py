@@ -207,7 +207,7 @@ class Train(unittest.TestCase):
         self.refused("--betas", status=2, betas="0.9")
         self.refused("--batches has", status=2, batches=TINY / "batches.json", batch=5)
         self.refused("there is none", resume=self.dir / "absent")
-        self.refused("cannot create", save=self.text / "under-a-file")
+        self.refused("Not a directory", save=self.text / "under-a-file")
         for data, words in [
             (b"{", "not JSON"),
             (b"[]", '"train"'),
