@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
 #include <initializer_list>
 #include <map>
@@ -37,11 +38,14 @@ class Arguments {
       const std::string name(word.substr(0, word.find('=')));
       const bool joined = name.size() != word.size();
       if (in(options, name)) {
-        if (!joined && i + 1 == words.size()) throw UsageError(name + " needs a value");
+        if (!joined &&
+            (i + 1 == words.size() || in(options, words[i + 1]) || in(switches, words[i + 1]))) {
+          throw UsageError(name + " needs a value");
+        }
         set(name, joined ? word.substr(name.size() + 1) : words[++i]);
       } else if (in(switches, word)) {
         set(name, "");
-      } else if (word.starts_with('-')) {
+      } else if (word.starts_with('-') && word != "-") {
         throw UsageError("unknown option " + std::string(word));
       } else if (words_.size() < max_words) {
         words_.emplace_back(word);
@@ -113,6 +117,14 @@ class Arguments {
   std::vector<std::string> words_;
 };
 
+/// False if an MPI launcher started this process as another rank.
+inline bool is_rank_zero() {
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}) {
+    if (const char* rank = std::getenv(name)) return std::string_view(rank) == "0";
+  }
+  return true;
+}
+
 /// Runs `body(words)` as a program: 0 for success, 1 for a failure, 2 for a wrong command line.
 template <class Body>
 int run(int argc, char** argv, const char* name, const char* usage, Body body) noexcept {
@@ -122,7 +134,7 @@ int run(int argc, char** argv, const char* name, const char* usage, Body body) n
       return word == "--help" || word == "-h";
     };
     if (std::any_of(words.begin(), words.begin() + std::min(argc - 1, 2), asks_for_help)) {
-      std::fputs(usage, stdout);
+      if (is_rank_zero()) std::fputs(usage, stdout);
     } else {
       body(std::span(words));
     }

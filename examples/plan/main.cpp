@@ -5,10 +5,8 @@
 #include <cerrno>
 #include <cstdint>
 #include <cstdio>
-#include <exception>
 #include <filesystem>
 #include <memory>
-#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -20,6 +18,7 @@
 #include <spillway/plan/json.hpp>
 #include <spillway/plan/prefetch_scheduler.hpp>
 
+#include "common/arguments.hpp"
 #include "report.hpp"
 
 namespace {
@@ -36,65 +35,24 @@ Plans the step in TRACE (JSON, or - for standard input) and writes the plan to s
   --report FILE.html  also write a page with step time against budget, memory and stalls
 )";
 
-struct UsageError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-struct Arguments {
-  std::string trace;
-  std::optional<std::uint64_t> budget_bytes;
-  Strategy strategy = Strategy::joint;
-  std::string timeline;
-  std::string report;
-  bool help = false;
-};
-
 Strategy parse_strategy(const std::string& name) {
   for (const auto& known : report::strategies) {
     if (name == known.name) return known.strategy;
   }
-  throw UsageError("there is no strategy '" + name + "'; use joint, deepcompile or demand");
+  throw cli::UsageError("there is no strategy '" + name + "'; use joint, deepcompile or demand");
 }
 
-Arguments parse_arguments(std::span<char* const> words) {
-  Arguments arguments;
-  for (std::size_t i = 1; i < words.size(); ++i) {
-    const std::string word = words[i];
-    const std::string option = word.substr(0, word.find('='));
-    const auto value = [&] {
-      std::string text = option != word         ? word.substr(option.size() + 1)
-                         : i + 1 < words.size() ? words[++i]
-                                                : "";
-      if (text.empty() || text.starts_with("--")) throw UsageError(option + " needs a value");
-      return text;
-    };
-    if (word == "-h" || word == "--help") {
-      arguments.help = true;
-    } else if (option == "--budget") {
-      arguments.budget_bytes = parse_bytes(value());
-    } else if (option == "--strategy") {
-      arguments.strategy = parse_strategy(value());
-    } else if (option == "--timeline") {
-      arguments.timeline = value();
-    } else if (option == "--report") {
-      arguments.report = value();
-    } else if (word.starts_with('-') && word != "-") {
-      throw UsageError("there is no option " + option);
-    } else if (arguments.trace.empty()) {
-      arguments.trace = word;
-    } else {
-      throw UsageError("'" + word + "' follows the trace '" + arguments.trace +
-                       "'; give one trace");
-    }
-  }
-  if (arguments.trace.empty() && !arguments.help) throw UsageError("name a trace");
-  for (const std::string& output : {arguments.timeline, arguments.report}) {
+const std::string& trace_path(const cli::Arguments& arguments) {
+  if (arguments.words().empty()) throw cli::UsageError("name a trace");
+  const std::string& path = arguments.words().front();
+  for (const char* option : {"--timeline", "--report"}) {
+    const std::string output = arguments.text(option, "");
     std::error_code absent;
-    if (std::filesystem::equivalent(output, arguments.trace, absent)) {
-      throw UsageError("writing '" + output + "' would replace the trace; use another name");
+    if (std::filesystem::equivalent(output, path, absent)) {
+      throw cli::UsageError("writing '" + output + "' would replace the trace; use another name");
     }
   }
-  return arguments;
+  return path;
 }
 
 [[noreturn]] void fail_on(const char* action, const std::string& path) {
@@ -136,28 +94,34 @@ void write_file(const std::string& path, std::string_view text) {
   write_all(OpenFile(std::fopen(path.c_str(), "wb")).get(), path, text);
 }
 
-void run(const Arguments& arguments) {
-  const Trace trace = read_trace(arguments.trace);
+void run(std::span<const std::string_view> words) {
+  const cli::Arguments arguments(words, {"--budget", "--strategy", "--timeline", "--report"}, {},
+                                 1);
+  const std::string& path = trace_path(arguments);
+  const Strategy strategy = parse_strategy(arguments.text("--strategy", "joint"));
+  const Trace trace = read_trace(path);
   if (trace.link.empty()) {
-    throw std::runtime_error(arguments.trace +
+    throw std::runtime_error(path +
                              ": link is missing; it must list two or more [bytes, seconds] points");
   }
-  const report::Scheduler scheduler({.strategy = arguments.strategy});
+  const report::Scheduler scheduler({.strategy = strategy});
   const std::uint64_t least_bytes = scheduler.least_budget(trace);
-  if (!arguments.budget_bytes && trace.budget_bytes == 0) {
-    throw UsageError("the trace has no budget_bytes; give --budget, of at least " +
-                     std::to_string(least_bytes));
+  if (!arguments.has("--budget") && trace.budget_bytes == 0) {
+    throw cli::UsageError("the trace has no budget_bytes; give --budget, of at least " +
+                          std::to_string(least_bytes));
   }
-  const std::uint64_t budget_bytes = arguments.budget_bytes.value_or(trace.budget_bytes);
+  const std::uint64_t budget_bytes =
+      arguments.has("--budget") ? arguments.bytes("--budget") : trace.budget_bytes;
   const Plan plan = scheduler.plan(trace, budget_bytes);
 
-  if (!arguments.timeline.empty()) {
-    write_file(arguments.timeline, to_chrome_trace(scheduler.timeline(trace, plan), "predicted"));
+  if (arguments.has("--timeline")) {
+    write_file(arguments.text("--timeline"),
+               to_chrome_trace(scheduler.timeline(trace, plan), "predicted"));
   }
-  if (!arguments.report.empty()) {
-    const std::string title = std::filesystem::path(arguments.trace).filename();
-    write_file(arguments.report,
-               report::page({title, trace, plan, budget_bytes, arguments.strategy}));
+  if (arguments.has("--report")) {
+    const std::string title = std::filesystem::path(path).filename();
+    write_file(arguments.text("--report"),
+               report::page({title, trace, plan, budget_bytes, strategy}));
   }
   write_all(stdout, "the plan", to_json(plan));
   if (::isatty(STDERR_FILENO) != 0) {
@@ -169,20 +133,4 @@ void run(const Arguments& arguments) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
-  try {
-    const Arguments arguments = parse_arguments({argv, static_cast<std::size_t>(argc)});
-    if (arguments.help) {
-      std::fputs(usage, stdout);
-    } else {
-      run(arguments);
-    }
-    return 0;
-  } catch (const UsageError& error) {
-    std::fprintf(stderr, "spillway-plan: %s\n\n%s", error.what(), usage);
-    return 2;
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "spillway-plan: %s\n", error.what());
-    return 1;
-  }
-}
+int main(int argc, char** argv) { return cli::run(argc, argv, "spillway-plan", usage, run); }

@@ -110,7 +110,8 @@ class CommandLine(unittest.TestCase):
 
     def test_mistakes_are_named(self):
         self.assert_refused(run(self.trace, "--budget", 299), 1, "op 1 ('g')", "300 bytes")
-        self.assert_refused(run(self.trace, "--budget", "lots"), 1, "'lots'")
+        self.assert_refused(run(self.trace, "--budget", "lots"), 2, "'lots'")
+        self.assert_refused(run(self.trace, "--report", "--budget", 300), 2, "needs a value")
         self.assert_refused(run(self.trace, "--budget"), 2, "needs a value")
         self.assert_refused(run(self.trace, "--strategy", "best"), 2, "'best'", "deepcompile")
         self.assert_refused(run(self.trace, "--timeline", self.trace), 2, "replace the trace")

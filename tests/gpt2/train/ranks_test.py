@@ -92,6 +92,9 @@ class Ranks(unittest.TestCase):
         errors = self.train(3, fails=True, model=self.dir / "absent")
         self.assertEqual(errors.count("spillway-gpt2: "), 1)
 
+    def test_help_is_shown_once(self):
+        self.assertEqual(self.launch(3, [GPT2, "--help"], {}).stdout.count("usage:"), 1)
+
     def test_a_usage_error_of_one_rank_is_shown(self):
         first = command_line(1, TRAIN, DEFAULTS)
         second = command_line(None, TRAIN, DEFAULTS | {"betas": 0.9})
