@@ -36,8 +36,8 @@ inline void prefetch_record(const void* record, std::size_t bytes) {
   }
 }
 
-/// A memcpy into memory that only the drive will read, which `stream_fence` must follow. It writes
-/// past the CPU's cache where it can, which saves fetching the destination.
+/// A memcpy into memory that this core will not read soon, which `stream_fence` must follow. It
+/// writes past the CPU's cache where it can, which saves fetching the destination.
 inline void stream_copy(std::byte* to, const std::byte* from, std::size_t bytes) {
   std::size_t at = 0;
 #if defined(__SSE2__) && !defined(__CUDACC__)
