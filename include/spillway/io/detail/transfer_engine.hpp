@@ -87,6 +87,9 @@ class BasicRequestTable {
     request.clear();
     free_.push_back(ended_.front());
     ended_.erase(ended_.begin());
+    // Staged writes end quickly, and a writer that woke among them would fight for their locks.
+    if (ended_.empty() || !requests_[ended_.front()].members().front().job->staged)
+      queue_.announce();
     return true;
   }
 

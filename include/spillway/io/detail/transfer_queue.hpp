@@ -213,7 +213,7 @@ class BasicTransferQueue {
 
   /// Frees the staging of a request that has ended, marks `finished` as done, and adds to totals.
   void retire(const Request& request, std::span<JobPtr> finished, const IoStats& added) {
-    Lock lock = lock_briefly(mutex_);
+    const Lock lock = lock_briefly(mutex_);
     for (StagingBuffer* buffer : request.staging()) staging_.return_slice(*buffer);
     for (JobPtr& job : finished) {
       for (Drain& drain : drains_) drain.jobs_left -= job->serial <= drain.last_serial ? 1 : 0;
@@ -227,8 +227,11 @@ class BasicTransferQueue {
     stats_.retries += added.retries;
     stats_.read_seconds += added.read_seconds;
     stats_.write_seconds += added.write_seconds;
-    lock.unlock();
-    progress_.notify_all();
+    unannounced_ = unannounced_ || !finished.empty() || !request.staging().empty();
+  }
+  /// Wakes those who wait for what has been retired.
+  void announce() {
+    if (std::exchange(unannounced_, false)) progress_.notify_all();
   }
 
  private:
@@ -387,8 +390,9 @@ class BasicTransferQueue {
   std::uint64_t last_serial_ = 0;
   std::atomic<std::uint64_t> finished_jobs_ = 0;
   std::size_t waiters_ = 0;
-  bool listening_ = false;  ///< The I/O thread has room for more, and must be told of it.
-  bool starved_ = false;    ///< The I/O thread needs a staging buffer, and gets the next one.
+  bool listening_ = false;    ///< The I/O thread has room for more, and must be told of it.
+  bool starved_ = false;      ///< The I/O thread needs a staging buffer, and gets the next one.
+  bool unannounced_ = false;  ///< The I/O thread's own.
   IoStats stats_;
   double wait_seconds_ = 0;
   double staging_wait_seconds_ = 0;
