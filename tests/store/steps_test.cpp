@@ -79,6 +79,25 @@ TEST_CASE("a plan keeps what fits, where LRU would keep nothing") {
   CHECK(store.stats().prefetches + store.stats().demand_fetches - fetches <= 30);
 }
 
+TEST_CASE("a plan's first step joins the room for transfers, and later ones remap nothing") {
+  const TempDir dir;
+  TensorStore<> store({.budget = 24_MiB}, slow_link());
+  std::vector<std::size_t> sizes(64, 768_KiB);
+  std::fill_n(sizes.begin(), 32, 576_KiB);  // The holes that these leave fit none of the others.
+  const Weights weights(store, dir, sizes);
+  for (int i = 0; i < 5; ++i) {
+    const StoreStats before = store.stats();
+    auto step = store.step();
+    REQUIRE(weights.check_all(store));
+    const StoreStats during = store.stats();
+    step.finish();
+    const StoreStats after = store.stats();
+    if (i == 1) CHECK(after.remapped_bytes >= during.remapped_bytes + 2_MiB);
+    if (i > 1 && after.plans == 1) CHECK(after.remapped_bytes == before.remapped_bytes);
+    CHECK(after.peak_bytes <= store.budget_bytes());
+  }
+}
+
 TEST_CASE("every strategy gives the right data") {
   CHECK(Loop(Strategy::demand).run(3).demand_fetches >= 39);
   CHECK(Loop(Strategy::deepcompile).run(3).prefetches > 0);

@@ -213,6 +213,7 @@ TEST_CASE("a pool never maps more than its limit") {
       pool.give_back(blocks.back().first, blocks.back().second);
       blocks.pop_back();
     }
+    if (turn % 7 == 0) pool.join_free();
     if (turn % 50 == 0)
       pool.set_limit(limit = std::max(pool.used_bytes(), 4_MiB + random() % 4_MiB));
     REQUIRE(pool.mapped_bytes() <= limit);

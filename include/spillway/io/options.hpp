@@ -15,8 +15,8 @@ enum class DirectIo { prefer, require, never };
 /// `spillway-tune` finds the best sizes for a drive.
 struct IoOptions {
   DirectIo direct = DirectIo::prefer;
-  std::size_t request_bytes = 1_MiB;    ///< Transfers are split and merged toward this size.
-  std::size_t in_flight_bytes = 8_MiB;  ///< The most that is with the drives at once.
+  std::size_t request_bytes = 4_MiB;     ///< Transfers are split and merged toward this size.
+  std::size_t in_flight_bytes = 10_MiB;  ///< The most that is with the drives at once.
 };
 
 /// Running totals.

@@ -16,8 +16,8 @@ struct SwapOptions {
   std::size_t staging_bytes = 64_MiB;
   /// The most that all swap files may take. An overwrite needs room for both values.
   std::uint64_t disk_quota_bytes = unlimited;
-  /// Larger than `IoOptions{}`, which suits a store's urgent reads better than bulk transfers.
-  IoOptions io{.request_bytes = 4_MiB, .in_flight_bytes = 32_MiB};
+  /// Deeper than `IoOptions{}`, which suits a store's urgent reads better than bulk transfers.
+  IoOptions io{.in_flight_bytes = 32_MiB};
 };
 
 struct TensorFileOptions {

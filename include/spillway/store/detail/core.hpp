@@ -20,13 +20,13 @@ class BasicCore {
  public:
   using Hold = detail::Hold;
 
-  /// Plans leave room to keep the drive's queue full, and to refill it while it works.
+  /// Plans leave room to keep the drive's queue full.
   BasicCore(const StoreOptions& options, TransferQueue& queue,
             Budget::Kind kind = Budget::Kind::host)
       : queue_(queue),
         space_(queue, options.swap_dirs, options.disk_quota_bytes),
         host_({options.budget, kind}, page_bytes(), pool_, mover_, meter_,
-              2 * options.io.in_flight_bytes) {}
+              options.io.in_flight_bytes) {}
   BasicCore(const BasicCore&) = delete;
   BasicCore& operator=(const BasicCore&) = delete;
   ~BasicCore() { queue_.drain(); }
@@ -237,8 +237,10 @@ class BasicCore {
   void measure_link() {
     host_.residency.collect();
     const auto [read_seconds, write_seconds] = queue_.busy_seconds();
-    meter_.reads.update(read_seconds);
-    meter_.writes.update(write_seconds);
+    // A drive's queue hides latency. Plans that expected it would spend memory on fusing fetches.
+    constexpr double latency_share = 1.0 / 32;
+    meter_.reads.update(read_seconds, latency_share);
+    meter_.writes.update(write_seconds, latency_share);
   }
 
   /// Calls `block` without the lock, and counts the time.

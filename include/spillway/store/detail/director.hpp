@@ -64,7 +64,9 @@ class Director {
     ++meter_.totals.steps;
     if (recording != nullptr) phase_->absorb(*recording);
     if (script_ == nullptr) return;
+    const bool join = joins_free();
     script_->finish([&](const PlanAction& action) { act(action); });
+    if (join) residency_.join_free();
     on_course_ = !strayed_;
     fetch_for_script();
   }
@@ -190,8 +192,14 @@ class Director {
     }
   }
 
+  /// A plan's first step leaves the room for transfers in scraps, between the tensors that it
+  /// keeps. So it fetches nothing for the next step, and ends by joining that room into one piece.
+  bool joins_free() const {
+    return !script_->has_finished() && plan_moves_data() && residency_.can_join_free();
+  }
+
   void fetch_for_script() {
-    script_->fetch_due(phase_->followed_by_itself, [&](std::uint64_t key) {
+    script_->fetch_due(phase_->followed_by_itself && !joins_free(), [&](std::uint64_t key) {
       Entry* entry = catalog_.with_key(key);
       return entry == nullptr || residency_.prefetch(*entry);
     });

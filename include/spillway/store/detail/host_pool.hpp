@@ -59,6 +59,17 @@ class BasicHostPool {
     return take(bytes);
   }
 
+  /// If much of the free memory is in scraps, unmaps them, so that it comes back in one piece.
+  void join_free() {
+    const std::size_t scattered = free_.total_bytes() - free_.largest().bytes;
+    if (scattered < std::max(huge_page_bytes, free_.total_bytes() / 8)) return;
+    // Smaller ones serve small tensors, and each cut adds to the kernel's list of mappings.
+    for (Extent scrap; (scrap = free_.best_fit(256_KiB)).bytes != 0;) {
+      unmap_end(scrap, scrap.bytes);
+      remapped_bytes_ += scrap.bytes;
+    }
+  }
+
   void give_back(std::byte* block, std::size_t bytes) {
     used_bytes_ -= bytes;
     free_.insert({reinterpret_cast<std::uintptr_t>(block), bytes});
@@ -89,6 +100,10 @@ class BasicHostPool {
         watcher_ ? std::clamp<std::size_t>(mapped_bytes(), 32_MiB, 256_MiB) : growth_bytes;
     std::size_t bytes =
         std::min(std::max(least_bytes, step), round_down(limit_bytes_ - mapped_bytes(), page_));
+    // A tail of small pages would slow each transfer that lands on it, so it waits until needed.
+    if (bytes >= 8 * huge_page_bytes) {
+      bytes = std::max(least_bytes, round_down(bytes, huge_page_bytes));
+    }
     std::byte* start = nullptr;
     while (start == nullptr) {
       try {
@@ -106,13 +121,17 @@ class BasicHostPool {
     while (bytes != 0) {
       const Extent scrap = free_.smallest();
       const std::size_t cut = std::min(bytes, scrap.bytes);
-      std::byte* const start = address(scrap) + (scrap.bytes - cut);
-      if (watcher_) watcher_({start, cut}, false);
-      ::munmap(start, cut);
-      free_.take(scrap);
-      free_.insert({scrap.offset, scrap.bytes - cut});
+      unmap_end(scrap, cut);
       bytes -= cut;
     }
+  }
+
+  void unmap_end(Extent scrap, std::size_t bytes) {
+    std::byte* const start = address(scrap) + (scrap.bytes - bytes);
+    if (watcher_) watcher_({start, bytes}, false);
+    ::munmap(start, bytes);
+    free_.take(scrap);
+    free_.insert({scrap.offset, scrap.bytes - bytes});
   }
 
   std::size_t page_ = page_bytes();

@@ -27,12 +27,12 @@ class LinkGauge {
   }
 
   /// Ends a period, given the link's total busy time. Earlier periods then count for half.
-  void update(double total_busy_seconds) {
+  /// Transfers overlap, so their latencies explain at most `latency_share` of that time.
+  void update(double total_busy_seconds, double latency_share = 0.25) {
     const double added = total_busy_seconds - std::exchange(seen_seconds_, total_busy_seconds);
     if (added <= 0 || transfers_ == 0) return;
     busy_seconds_ += added;
-    // Transfers overlap, so their latencies cannot explain more than a part of the time.
-    latency_ = std::min(latency_seconds_, busy_seconds_ / transfers_ / 4);
+    latency_ = std::min(latency_seconds_, latency_share * busy_seconds_ / transfers_);
     seconds_per_byte_ = (busy_seconds_ - latency_ * transfers_) / bytes_;
     bytes_ /= 2;
     transfers_ /= 2;

@@ -141,6 +141,11 @@ class Residency {
     settle(entry);
   }
 
+  bool can_join_free() const { return joinable && !pool_.remap_is_dear(); }
+  void join_free() {
+    if constexpr (joinable) pool_.join_free();
+  }
+
   void write_back(Entry& entry) {
     if (!entry.dirty() || entry.writer || entry.jobs_running != 0 || !can_write()) return;
     if (entry.filling != 0) return;
@@ -190,6 +195,8 @@ class Residency {
   }
 
  private:
+  static constexpr bool joinable = requires(Pool& pool) { pool.join_free(); };
+
   void count_copies(Entry& entry, bool fills, int change) {
     copies_ += change;
     entry.copies += change;
@@ -371,8 +378,8 @@ class Residency {
       evict(*victim);
     }
     if (std::byte* block = take_block(bytes)) return place(entry, block);
-    // While the prefetcher is well ahead, it is cheaper to wait for the next release than to remap.
-    return !pool_.remap_is_dear() && early_bytes_ < 2 * bytes && place(entry, pool_.remap(bytes));
+    // While the prefetcher is ahead, it is cheaper to wait for the next release than to remap.
+    return !pool_.remap_is_dear() && early_bytes_ < bytes && place(entry, pool_.remap(bytes));
   }
 
   bool place(Entry& entry, std::byte* block) {

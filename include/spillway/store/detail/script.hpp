@@ -66,7 +66,9 @@ class BasicScript {
   template <class Act>
   void finish(Act act) {
     move_to(cues_.size(), ops_, act);
+    has_finished_ = true;
   }
+  bool has_finished() const { return has_finished_; }
 
   /// Calls `fetch(key)` for what is due, in order of use, until it returns false.
   template <class Fetch>
@@ -128,6 +130,7 @@ class BasicScript {
   std::size_t next_action_ = 0;
   std::size_t ahead_ = 0;  ///< The next cue to fetch for. Past the last, it is in the next step.
   std::int64_t op_ = 0;
+  bool has_finished_ = false;
 };
 using Script = BasicScript<>;
 
