@@ -1,4 +1,5 @@
 // The store's contract, one promise at a time.
+#include <fstream>
 #include <thread>
 
 #include "support/faulty_io.hpp"
@@ -221,6 +222,40 @@ TEST_CASE("a pool never maps more than its limit") {
   for (const auto& [block, bytes] : blocks) pool.give_back(block, bytes);
 }
 
+TEST_CASE("scattered holes leave memory, and do not use up the process's mappings") {
+  constexpr std::size_t holes = 2 * detail::AddressSpace::most_cuts;
+  const auto mappings = [] {
+    std::ifstream list("/proc/self/maps");
+    return static_cast<std::size_t>(std::count(std::istreambuf_iterator<char>(list), {}, '\n'));
+  };
+  const std::size_t before = mappings();
+  const std::size_t page = detail::page_bytes();
+  detail::HostPool pool(2 * holes * page);
+  std::vector<std::byte*> blocks;
+  while (pool.free_bytes() != 0) *blocks.emplace_back(pool.take(page)) = std::byte{1};
+  for (std::size_t i = 1; i < blocks.size(); i += 2) pool.give_back(blocks[i], page);
+  std::vector<std::byte*> pairs;
+  while (pool.free_bytes() != 0) {
+    std::byte* block = pool.take(2 * page);
+    pairs.push_back(block != nullptr ? block : pool.remap(2 * page));
+  }
+  CHECK(mappings() < before + detail::AddressSpace::most_cuts + 200);
+
+  std::size_t resident = 0;
+  std::size_t intact = 0;
+  for (std::size_t i = 0; i < blocks.size(); i += 2) {
+    unsigned char present = 0;
+    if (::mincore(blocks[i + 1], page, &present) == 0) resident += present & 1U;
+    intact += *blocks[i] == std::byte{1} ? 1U : 0U;
+    pool.give_back(blocks[i], page);
+  }
+  CHECK(resident == 0);
+  CHECK(intact == holes);
+  for (std::byte* block : pairs) pool.give_back(block, 2 * page);
+  pool.set_limit(0);
+  CHECK(mappings() < before + 200);
+}
+
 TEST_CASE("an embedding larger than the budget runs by rows, and tied weights are stored once") {
   const TempDir dir;
   const auto file = random_bytes(147 * 64_KiB + 3, 1);
@@ -278,9 +313,8 @@ TEST_CASE("accumulate adds, by rows too") {
 TEST_CASE("a demand read overtakes a hundred queued prefetches") {
   const TempDir dir;
   FaultPlan plan;
-  TensorStore<CpuAccelerator, FaultyIo> store(
-      {.budget = 16_MiB, .io = {.request_bytes = 64_KiB, .in_flight_bytes = 64_KiB}},
-      FaultyIo(plan));
+  TensorStore<CpuAccelerator, FaultyIo> store({.budget = 16_MiB, .io = {.in_flight_bytes = 64_KiB}},
+                                              FaultyIo(plan));
   const Weights weights(store, dir, std::vector<std::size_t>(101, 40_KiB));
   auto stalled = plan.stall();
   for (std::size_t i = 0; i < 100; ++i) store.prefetch(weights.ids[i]);

@@ -16,7 +16,7 @@ enum class DirectIo { prefer, require, never };
 struct IoOptions {
   DirectIo direct = DirectIo::prefer;
   std::size_t request_bytes = 4_MiB;     ///< Transfers are split and merged toward this size.
-  std::size_t in_flight_bytes = 10_MiB;  ///< The most that is with the drives at once.
+  std::size_t in_flight_bytes = 10_MiB;  ///< With all the drives at once. It caps requests too.
 };
 
 /// Running totals.

@@ -22,6 +22,7 @@ template <class Number = std::uint64_t>
 class BasicExtentSet {
  public:
   std::uint64_t total_bytes() const { return total_bytes_; }
+  std::size_t size() const { return by_offset_.size(); }
 
   /// Changes nothing if it throws.
   void insert(Extent extent) {
@@ -31,19 +32,13 @@ class BasicExtentSet {
     const bool joins_next = next != by_offset_.end() && next->first == extent.end();
     if (before != by_offset_.end() && before->first + before->second == extent.offset) {
       const std::uint64_t more = joins_next ? next->second : 0;
-      if (joins_next) erase({next->first, next->second});
+      if (joins_next) drop({next->first, next->second});
       replace({before->first, before->second},
               {before->first, before->second + extent.bytes + more});
     } else if (joins_next) {
       replace({next->first, next->second}, {extent.offset, extent.bytes + next->second});
     } else {
-      const auto placed = by_offset_.emplace_hint(next, extent.offset, extent.bytes);
-      try {
-        by_size_.emplace(extent.bytes, extent.offset);
-      } catch (...) {
-        by_offset_.erase(placed);
-        throw;
-      }
+      add(extent);
     }
     total_bytes_ += extent.bytes;
   }
@@ -53,13 +48,27 @@ class BasicExtentSet {
     if (bytes < extent.bytes) {
       replace(extent, {extent.offset + bytes, extent.bytes - bytes});
     } else {
-      erase(extent);
+      drop(extent);
     }
     total_bytes_ -= bytes;
     return {extent.offset, bytes};
   }
   Extent take(Extent extent) { return extent.bytes == 0 ? extent : take(extent, extent.bytes); }
 
+  /// Removes a part of one extent. Changes nothing if it throws.
+  void erase(Extent part) {
+    const Extent whole = around(part.offset);
+    if (part.offset == whole.offset) return void(take(whole, part.bytes));
+    if (part.end() != whole.end()) add({part.end(), whole.end() - part.end()});
+    replace(whole, {whole.offset, part.offset - whole.offset});
+    total_bytes_ -= part.bytes;
+  }
+
+  /// The extent that holds `offset`, which one must.
+  Extent around(std::uint64_t offset) const {
+    const auto found = std::prev(by_offset_.upper_bound(offset));
+    return {found->first, found->second};
+  }
   /// The smallest extent of at least `bytes`.
   Extent best_fit(std::uint64_t bytes) const {
     const auto found = by_size_.lower_bound({bytes, 0});
@@ -71,7 +80,17 @@ class BasicExtentSet {
   }
 
  private:
-  void erase(Extent extent) {
+  void add(Extent extent) {
+    const auto placed = by_offset_.emplace(extent.offset, extent.bytes).first;
+    try {
+      by_size_.emplace(extent.bytes, extent.offset);
+    } catch (...) {
+      by_offset_.erase(placed);
+      throw;
+    }
+  }
+
+  void drop(Extent extent) {
     by_offset_.erase(extent.offset);
     by_size_.erase({extent.bytes, extent.offset});
   }

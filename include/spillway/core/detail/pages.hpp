@@ -25,8 +25,8 @@ inline std::byte* map_pages(std::size_t bytes, std::size_t alignment = huge_page
                                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (raw == MAP_FAILED) {
     throw Error(Errc::over_budget,
-                concat("the system refused ", format_bytes(bytes),
-                       " of memory; lower the budget or raise the process's limit"),
+                concat("the system refused to map ", bytes,
+                       " bytes; lower the budget or the staging, or raise the process's limit"),
                 ENOMEM);
   }
   const auto address = reinterpret_cast<std::uintptr_t>(raw);

@@ -24,13 +24,14 @@ class BasicTransferQueue {
   BasicTransferQueue(const IoOptions& options, std::size_t alignment, std::size_t staged_part_bytes,
                      std::function<void()> wake)
       : options_(options), wake_(std::move(wake)) {
-    if (options.request_bytes == 0 || options.request_bytes > 1_GiB ||
-        options.in_flight_bytes < options.request_bytes) {
+    if (options.request_bytes == 0 || options.request_bytes > 1_GiB) {
       fail(Errc::invalid_argument, "IoOptions: request_bytes (", options.request_bytes,
-           ") must lie between 1 and 1 GiB, and not exceed in_flight_bytes (",
-           options.in_flight_bytes, ')');
+           ") must lie between 1 and 1 GiB");
     }
-    limits_ = {alignment, std::max(alignment, round_down(options.request_bytes, alignment)),
+    if (options.in_flight_bytes == 0)
+      fail(Errc::invalid_argument, "IoOptions: in_flight_bytes is 0");
+    const std::size_t request_bytes = std::min(options.request_bytes, options.in_flight_bytes);
+    limits_ = {alignment, std::max(alignment, round_down(request_bytes, alignment)),
                staged_part_bytes};
   }
 

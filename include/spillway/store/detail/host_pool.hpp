@@ -6,9 +6,7 @@
 #include <functional>
 #include <span>
 
-#include <spillway/core/detail/extent_set.hpp>
-#include <spillway/core/detail/lazy.hpp>
-#include <spillway/core/detail/pages.hpp>
+#include <spillway/store/detail/address_space.hpp>
 
 namespace spillway::detail {
 
@@ -24,7 +22,7 @@ class BasicHostPool {
   explicit BasicHostPool(std::size_t limit_bytes) : limit_bytes_(limit_bytes) {}
   BasicHostPool(const BasicHostPool&) = delete;
   BasicHostPool& operator=(const BasicHostPool&) = delete;
-  ~BasicHostPool() { unmap(free_.total_bytes()); }
+  ~BasicHostPool() { space_.close(free_); }
 
   /// Told of memory after it is mapped, and before it is unmapped, which it may refuse by throwing.
   using Watcher = std::function<void(std::span<std::byte> memory, bool mapped)>;
@@ -46,7 +44,7 @@ class BasicHostPool {
       grow(bytes);
     }
     used_bytes_ += bytes;
-    return address(free_.take(free_.best_fit(bytes), bytes));
+    return address_of(free_.take(free_.best_fit(bytes), bytes));
   }
 
   /// A block of at most `free_bytes()`, when `take` found none.
@@ -91,10 +89,6 @@ class BasicHostPool {
   /// Pages that are never touched cost nothing, so mappings are generous.
   static constexpr std::size_t growth_bytes = 1_GiB;
 
-  static std::byte* address(Extent extent) {
-    return reinterpret_cast<std::byte*>(extent.offset);  // NOLINT(performance-no-int-to-ptr)
-  }
-
   void grow(std::size_t least_bytes) {
     const std::size_t step =
         watcher_ ? std::clamp<std::size_t>(mapped_bytes(), 32_MiB, 256_MiB) : growth_bytes;
@@ -104,17 +98,17 @@ class BasicHostPool {
     if (bytes >= 8 * huge_page_bytes) {
       bytes = std::max(least_bytes, round_down(bytes, huge_page_bytes));
     }
-    std::byte* start = nullptr;
-    while (start == nullptr) {
+    Extent pages;
+    while (pages.bytes == 0) {
       try {
-        start = map_pages(bytes);
+        pages = space_.map(bytes);
       } catch (const Error&) {  // Address space can be limited too.
         if (bytes == least_bytes) throw;
         bytes = std::max(least_bytes, round_down(bytes / 4, page_));
       }
     }
-    free_.insert({reinterpret_cast<std::uintptr_t>(start), bytes});
-    if (watcher_) watcher_({start, bytes}, true);
+    free_.insert(pages);
+    if (watcher_) watcher_({address_of(pages), bytes}, true);
   }
 
   void unmap(std::size_t bytes) {
@@ -127,17 +121,22 @@ class BasicHostPool {
   }
 
   void unmap_end(Extent scrap, std::size_t bytes) {
-    std::byte* const start = address(scrap) + (scrap.bytes - bytes);
-    if (watcher_) watcher_({start, bytes}, false);
-    ::munmap(start, bytes);
-    free_.take(scrap);
-    free_.insert({scrap.offset, scrap.bytes - bytes});
+    const Extent end{scrap.end() - bytes, bytes};
+    if (watcher_) watcher_({address_of(end), bytes}, false);
+    try {
+      space_.release(end);
+    } catch (...) {
+      if (watcher_) watcher_({address_of(end), bytes}, true);
+      throw;
+    }
+    free_.erase(end);
   }
 
   std::size_t page_ = page_bytes();
   std::size_t limit_bytes_;
   std::size_t used_bytes_ = 0;
   std::uint64_t remapped_bytes_ = 0;
+  AddressSpace space_;
   ExtentSet free_;
   Watcher watcher_;
 };
