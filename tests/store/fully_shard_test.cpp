@@ -81,6 +81,21 @@ TEST_CASE("A rank reads only its own rows of an attached file", "[ranks]") {
                        5000 * cut(12, world().size(), world().rank()).size()));
 }
 
+TEST_CASE("A wrong term on one rank fails accumulate on all, which stay in step", "[ranks]") {
+  Store store({.budget = 1_MiB}, FullyShard(world()));
+  const TensorId grad = store.create("g", DType::f32, {2});
+  const std::array<float, 2> term{0, 1};
+  const auto add = [&](const ConstTensorView& on_last_rank) {
+    const ConstTensorView right(term.data(), DType::f32, {2});
+    store.accumulate(grad, is_last_rank() ? on_last_rank : right, ReduceOp::max);
+  };
+  check_error(Errc::mismatch, [&] { add({term.data(), DType::f32, {1}}); }, "'g'");
+  check_error(Errc::invalid_argument,
+              [&] { add({term.data(), DType::f32, {2}, {DeviceKind::cuda, 0}}); });
+  add({term.data(), DType::f32, {2}});
+  CHECK(has_values(store, grad, 0));
+}
+
 TEST_CASE("accumulate reduces over the ranks and adds", "[ranks]") {
   Store store({.budget = 1_MiB}, FullyShard(world()));
   const TensorId grad = store.create("g", DType::f32, {5, 2});

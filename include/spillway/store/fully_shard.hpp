@@ -20,7 +20,8 @@ struct FullyShardOptions {
 ///
 /// Making the store and `step` are collective. So are `read`, `prefetch` and `accumulate` of a
 /// sharded id, which is written only through `local`. If one of these three fails on a rank, it
-/// throws on all. A failure of the communicator is final.
+/// throws on all, except that an id which names nothing throws only where it was given. A failure
+/// of the communicator is final.
 ///
 /// A store on a discrete accelerator needs a StreamCommunicator, and gathers into device memory.
 template <Communicator Comm>

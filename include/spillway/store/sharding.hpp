@@ -2,7 +2,7 @@
 
 #include <concepts>
 
-#include <spillway/core/reduce.hpp>
+#include <spillway/store/detail/addable.hpp>
 #include <spillway/store/lease.hpp>
 
 namespace spillway {
@@ -84,7 +84,8 @@ class Unsharded::HostLayer : public detail::WholeTensors<Core> {
   void prefetch(TensorId id) { core_.prefetch(id); }
 
   /// Over one rank, every reduction leaves `full` as it is.
-  void accumulate(TensorId grad, const ConstTensorView& full, ReduceOp, bool record) {
+  void accumulate(TensorId grad, const ConstTensorView& full, ReduceOp op, bool record) {
+    detail::check_addable(core_, grad, full, op);
     const auto term = full.bytes();
     const WriteLease total(core_, core_.acquire(grad, detail::Mode::update, record));
     detail::add_elements(full.dtype(), total.bytes(), term);
@@ -104,7 +105,8 @@ class Unsharded::DeviceLayer : public detail::WholeTensors<Core> {
     return core_.acquire(id, mode, access);
   }
   void prefetch(TensorId id, const Access& access) { core_.prefetch(id, access); }
-  void accumulate(TensorId grad, const ConstTensorView& full, ReduceOp, const Access& access) {
+  void accumulate(TensorId grad, const ConstTensorView& full, ReduceOp op, const Access& access) {
+    detail::check_addable(core_, grad, full, op);
     core_.accumulate(grad, full, access);
   }
   Reservation reserve_device(std::size_t bytes) { return {core_.device_memory(), bytes}; }

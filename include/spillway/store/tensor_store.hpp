@@ -127,7 +127,6 @@ class TensorStore {
   /// Reduces `full` over the ranks, and adds this rank's part of the result to `grad`. A
   /// `full` in device memory is read in the order of the access's stream, which the call waits for.
   void accumulate(TensorId grad, ConstTensorView full, ReduceOp op, const Access& access = {}) {
-    check_addable(grad, full);
     layer().accumulate(grad, full, op, for_layer(access));
   }
 
@@ -265,22 +264,6 @@ class TensorStore {
                    "device memory that the store may use (4_GiB, say), or to spillway::unlimited");
     }
     return options;
-  }
-
-  void check_addable(TensorId grad, const ConstTensorView& full) const {
-    core().with_catalog([&](auto& catalog) {
-      const detail::Entry& entry = catalog.get(grad, "accumulate");
-      const DType& dtype = entry.tensor->dtype;
-      if (dtype != full.dtype() || entry.shape != full.shape()) {
-        detail::fail(Errc::mismatch, "accumulate '", label_of(entry), "': it is ", dtype.name(),
-                     to_string(entry.shape), ", but was given ", full.dtype().name(),
-                     to_string(full.shape()));
-      }
-      if (!detail::visit_arithmetic(dtype, [](auto) {})) {
-        detail::fail(Errc::invalid_argument, "accumulate '", label_of(entry), "': ", dtype.name(),
-                     " cannot be added");
-      }
-    });
   }
 
   Core& core() const { return state_->core; }

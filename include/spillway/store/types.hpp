@@ -37,7 +37,8 @@ struct TensorInfo {
   std::string name{};  ///< Of the whole tensor.
   DType dtype = DType::u8;
   Shape shape{};
-  std::int64_t first_row = 0;  ///< Where a range begins in the whole tensor.
+  /// Where a range begins in its tensor. A rank's rows count as a tensor; `LocalPart` places them.
+  std::int64_t first_row = 0;
 };
 
 /// What this rank keeps of a tensor or a range.

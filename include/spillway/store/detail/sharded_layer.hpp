@@ -6,6 +6,7 @@
 #include <optional>
 #include <thread>
 
+#include <spillway/store/detail/addable.hpp>
 #include <spillway/store/detail/gatherer.hpp>
 
 namespace spillway::detail {
@@ -129,10 +130,15 @@ class ShardedLayer {
   /// The sum is made in the kind of memory that `full` is in.
   void accumulate(TensorId grad, const ConstTensorView& full, ReduceOp op, const Access& access) {
     const LocalPart part = local_part(grad);
-    if (!part.sharded) return alone([&] { accumulate_own(grad, full, access); });
+    if (!part.sharded) {
+      check_addable(core_, grad, full, op);
+      return alone([&] { accumulate_own(grad, full, access); });
+    }
     WriteLease total;
     std::optional<Error> failure;
     try {
+      check_addable(core_, grad, full, op);
+      if constexpr (!Site::is_discrete) static_cast<void>(full.bytes());  // It is the host's.
       total = WriteLease(core_, acquire_own(part.id, Mode::update, Site::beside(full, access)));
       if constexpr (Site::is_discrete) order_reduction(full, total.view(), access);
     } catch (const Error& error) {
