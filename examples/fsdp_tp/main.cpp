@@ -64,7 +64,7 @@ void train(const MpiComm& world, const cli::Arguments& arguments) {
 
   const std::filesystem::path dir = arguments.text("--dir");
   if (!list_checkpoints(dir).complete.empty()) {
-    optimizer.restore(load_sharded(world, store, dir, parts).step);
+    optimizer.restore(load_sharded(world, store, dir, parts).optimizer_steps.value_or(0));
   }
 
   const IndexRange rows = cut(batch, dp_comm.size(), dp_comm.rank());
@@ -94,7 +94,7 @@ void train(const MpiComm& world, const cli::Arguments& arguments) {
     const double loss = store.sum_over_ranks((y - target).squaredNorm()) / batch;
     if (world.rank() == 0) std::printf("step %d: loss %.6f\n", static_cast<int>(at + 1), loss);
   }
-  save_sharded(world, store, dir, parts, {.step = optimizer.steps()}, {.keep = 2});
+  save_sharded(world, store, dir, parts, {.optimizer_steps = optimizer.steps()}, {.keep = 2});
 }
 
 }  // namespace

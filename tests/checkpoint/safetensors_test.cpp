@@ -51,7 +51,7 @@ std::string shard_with(std::string_view names) {
 
 /// "a@one.safetensors b@two.safetensors"
 std::string summary(const fs::path& path) {
-  const SafetensorsListing listing = read_safetensors(path);
+  const SafetensorsListing listing = list_safetensors(path);
   std::string text;
   for (const SafetensorsEntry& tensor : listing.tensors) {
     text += concat(text.empty() ? "" : " ", tensor.name, '@',
@@ -62,7 +62,7 @@ std::string summary(const fs::path& path) {
 
 template <class... Words>
 void check_refused(Errc code, const fs::path& path, const Words&... words) {
-  check_error(code, [&] { read_safetensors(path); }, path.native(), words...);
+  check_error(code, [&] { list_safetensors(path); }, path.native(), words...);
 }
 
 template <class... Words>
@@ -139,7 +139,7 @@ TEST_CASE("data starts at any offset, whatever magic number the length spells") 
                                 R"(,"a":{"data_offsets":[0,4],"x":{"shape":[[]]},)",
                                 R"("shape":[2],"dtype":"F16"}})");
     header.resize(length, ' ');
-    const auto listing = read_safetensors(dir.write("any", file_with(header, "12345")));
+    const auto listing = list_safetensors(dir.write("any", file_with(header, "12345")));
     REQUIRE(listing.tensors.size() == 2);
     CHECK(listing.tensors[0].name == "a");
     CHECK(listing.tensors[0].offset == 8 + length);
@@ -262,7 +262,7 @@ TEST_CASE("a hostile header meets a limit") {
 
   const std::string name = "\\u001b[2J" + std::string(100'000, 'n');
   const auto path = dir.write("long", file_with(concat("{\"", name, "\":1}")));
-  const std::string message = test::error_of([&] { read_safetensors(path); })->what();
+  const std::string message = test::error_of([&] { list_safetensors(path); })->what();
   CHECK(message.size() < path.native().size() + 300);
   CHECK(message.find('\x1B') == std::string::npos);
 }
@@ -276,7 +276,7 @@ TEST_CASE("a damaged header is refused, or still lies within its file") {
     damaged[std::to_integer<std::size_t>(random[0]) % whole.size()] = static_cast<char>(random[1]);
     const auto path = dir.write("damaged", damaged);
     const auto error = test::error_of([&] {
-      for (const auto& tensor : read_safetensors(path).tensors) {
+      for (const auto& tensor : list_safetensors(path).tensors) {
         CHECK(tensor.offset + tensor.size_bytes() <= whole.size());
       }
     });

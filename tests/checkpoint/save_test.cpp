@@ -64,7 +64,7 @@ struct Model {
   }
 
   static TrainingState state(std::uint64_t version) {
-    return {version, {UINT64_MAX - version, 77}, {{"note", "a \"quoted\"\nline"}}};
+    return {version, {UINT64_MAX - version, 77}, {{"note", "a \"quoted\"\nline"}}, 10 * version};
   }
   fs::path save(const fs::path& dir, std::uint64_t version, std::size_t keep = unlimited) {
     become(version);
@@ -134,8 +134,7 @@ struct FaultyDisk {
 
 void save_through(FaultyDisk& disk, Model& model, const fs::path& dir, std::uint64_t version) {
   model.become(version);
-  detail::save(disk, model.store, dir, model.optimizer.tensors(),
-               {.state = Model::state(version), .optimizer_steps = 10 * version},
+  detail::save(disk, model.store, dir, model.optimizer.tensors(), {.state = Model::state(version)},
                {.keep = 1, .extra_tensors = model.extra});
 }
 
@@ -170,7 +169,7 @@ TEST_CASE("a written safetensors file attaches with the same bytes") {
   // Over the very file that the tensors are attached from.
   write_safetensors(other, dir.path() / "out.safetensors", {{other.find("large")}});
   CHECK(holds(other, other.rows(other.find("large"), 7, 8), 9));
-  CHECK(read_safetensors(dir.path() / "out.safetensors").tensors.size() == 1);
+  CHECK(list_safetensors(dir.path() / "out.safetensors").tensors.size() == 1);
 }
 
 TEST_CASE("what safetensors cannot hold is refused, and the old file stays") {
@@ -251,6 +250,37 @@ TEST_CASE("a load names missing, unexpected and mismatched tensors, and changes 
       Errc::mismatch, [&] { model.load(dir.path()); }, "missing: 'fresh'", "unexpected: 'mask'",
       "'w' (saved as F32[5,3], wanted as F32[6,3])", "'count' (saved as I64[], wanted as U64[])");
   CHECK(model.is(2));
+}
+
+TEST_CASE("an optimizer loads only what has a step count, which a list can carry too") {
+  const TempDir dir;
+  Model model;
+  model.become(1);
+  const auto save_list = [&](const TrainingState& state) {
+    save_checkpoint(model.store, dir.path(), model.optimizer.tensors(), state,
+                    {.extra_tensors = model.extra});
+  };
+  save_list({.step = 1});
+  model.become(2);
+  check_error(Errc::mismatch, [&] { model.load(dir.path()); }, "step count");
+  CHECK(model.is(2));
+  save_list(Model::state(2));
+  CHECK(Model().load(dir.path()) == 2);
+}
+
+TEST_CASE("a subset loads on request, and leaves the other tensors alone") {
+  const TempDir dir;
+  Model model;
+  model.save(dir.path(), 1);
+  model.become(2);
+  const auto load_extras = [&](bool subset) {
+    return load_checkpoint(model.store, dir.path(), model.extra, {.subset = subset});
+  };
+  check_error(Errc::mismatch, [&] { load_extras(false); }, "unexpected: 'b");
+  CHECK(load_extras(true).optimizer_steps == 10U);
+  CHECK(!model.is(1));
+  load_checkpoint(model.store, dir.path(), model.optimizer, {.subset = true});
+  CHECK(model.is(1));
 }
 
 TEST_CASE("a bit flipped anywhere in a checkpoint is found before anything changes") {

@@ -226,6 +226,36 @@ TEST_CASE("A rank reads only its share of a checkpoint, and all of it is verifie
   dir.close();
 }
 
+TEST_CASE("Ranks that all load the same part of a mesh each verify it", "[ranks]") {
+  const SharedDir dir;
+  const Shape shape{4, 6};
+  const Distributed w = counting(DeviceMesh(world(), {world().size()}), shape, {Replicate{}}, 0);
+  const fs::path saved = save_sharded(world(), dir.path(), {part_of("w", w)});
+  dir.edit(
+      [&](const TempDir&) { flip_bit(saved / "shard-00001-model-00001-of-00001.safetensors", 1); });
+  const Layout layout(DType::f32, shape, {2}, {Shard{1}});
+  const DenseTensor part = DenseTensor::allocate(DType::f32, layout.local_shape(0));
+  for (const int place : {0, 1}) {
+    check_error(
+        Errc::corrupt, [&] { load_sharded(world(), saved, {{"w", layout, place, part.view}}); },
+        "checksum");
+  }
+  dir.close();
+}
+
+TEST_CASE("A communicator that orders the ranks otherwise than the store is refused", "[ranks]") {
+  if (world().size() == 1) return report_skip("another order needs two ranks");
+  const SharedDir dir;
+  for (const Shape& shape : {Shape{2 * world().size()}, Shape{}}) {
+    Store store({.budget = 1_MiB}, FullyShard(world().split({.key = -world().rank()})));
+    const auto parts = parts_of(world(), store, {{store.create("w", DType::f32, shape)}});
+    check_error(
+        Errc::invalid_argument, [&] { save_sharded(world(), store, dir.path(), parts); },
+        "other rows");
+  }
+  dir.close();
+}
+
 TEST_CASE("A part that is loaded without the rest of its mesh is verified too", "[ranks]") {
   const TempDir dir;
   const SingleProcess alone;
@@ -420,6 +450,15 @@ TEST_CASE("An optimizer's shards spill, save, and resume on other ranks", "[rank
       CHECK(resumed.hashes() == hashes);
     }
   }
+  const auto weights = parts_of(world(), tight.store, {{tight.ids[0]}});
+  CHECK(load_sharded(world(), tight.store, dir.path() / "state", weights, {.subset = true})
+            .optimizer_steps == 2U);
+  save_sharded(world(), tight.store, dir.path() / "list",
+               parts_of(world(), tight.store, tight.optimizer.tensors()));
+  check_error(
+      Errc::mismatch,
+      [&] { load_sharded(world(), tight.store, dir.path() / "list", tight.optimizer); },
+      "step count");
 
   const auto write = [&](const fs::path& path) {
     write_gathered_safetensors(world(), tight.store, path, {{tight.ids[0]}});

@@ -59,7 +59,7 @@ void check_listing(const SafetensorsListing& listing) {
 /// Input that begins with a blank is a header alone, so that its length need not be guessed.
 void fuzz_safetensors(std::string_view input) {
   write("model.safetensors", input.starts_with(' ') ? framed(input.substr(1)) : input);
-  const auto read = [] { return read_safetensors("model.safetensors"); };
+  const auto read = [] { return list_safetensors("model.safetensors"); };
   if (const auto listing = unless_refused({Errc::bad_format}, read)) check_listing(*listing);
 }
 
@@ -71,7 +71,7 @@ void fuzz_index(std::string_view input) {
     return true;
   }();
   write("index.json", input);
-  const auto read = [] { return read_safetensors("index.json"); };
+  const auto read = [] { return list_safetensors("index.json"); };
   if (const auto listing = unless_refused({Errc::bad_format, Errc::io}, read))
     check_listing(*listing);
 }

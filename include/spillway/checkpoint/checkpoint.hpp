@@ -19,6 +19,8 @@ struct SaveOptions {
 
 struct LoadOptions {
   std::vector<TiledTensor> extra_tensors{};
+  /// Lets the checkpoint hold more than is loaded, as to take only the weights of a training run.
+  bool subset = false;
 };
 
 /// The checkpoints in a folder, oldest first.
@@ -46,6 +48,17 @@ inline std::vector<TiledTensor> joined(std::vector<TiledTensor> tensors,
                                        const std::vector<TiledTensor>& more) {
   tensors.insert(tensors.end(), more.begin(), more.end());
   return tensors;
+}
+
+template <class Optimizer>
+TrainingState with_steps_of(const Optimizer& optimizer, TrainingState state,
+                            const std::filesystem::path& dir) {
+  if (optimizer.in_step()) {
+    fail(Errc::invalid_argument, "saving a checkpoint in '", dir,
+         "': the optimizer is in the middle of a step; call finish_step first");
+  }
+  state.optimizer_steps = optimizer.steps();
+  return state;
 }
 
 /// `manifest` comes with all but its tensors and files.
@@ -77,7 +90,7 @@ std::filesystem::path save(Disk& disk, Store& store, const std::filesystem::path
 
 template <class Store>
 Manifest load(Store& store, std::filesystem::path path, const std::vector<TiledTensor>& tensors,
-              const LoadOptions& options) {
+              const LoadOptions& options, bool into_optimizer = false) {
   try {
     if (const CheckpointListing listing = list_checkpoints(path); !listing.complete.empty()) {
       path = listing.complete.back();
@@ -88,7 +101,8 @@ Manifest load(Store& store, std::filesystem::path path, const std::vector<TiledT
       throw Error(Errc::io, "there is none; give a folder that a save has finished in", ENOENT);
     }
     refuse_sharded(store, joined(tensors, options.extra_tensors), "load_sharded");
-    return restore(store, path, boxes_of(store, joined(tensors, options.extra_tensors)));
+    return restore(store, path, boxes_of(store, joined(tensors, options.extra_tensors)),
+                   {options.subset, into_optimizer});
   } catch (const Error& error) {
     throw with_context(error, concat("loading the checkpoint in '", path, '\''));
   }
@@ -114,13 +128,8 @@ std::filesystem::path save_checkpoint(Store& store, const std::filesystem::path&
                                       const Optimizer<Store, Rule, Sum>& optimizer,
                                       const TrainingState& state = {},
                                       const SaveOptions& options = {}) {
-  if (optimizer.in_step()) {
-    detail::fail(Errc::invalid_argument, "saving a checkpoint in '", dir,
-                 "': the optimizer is in the middle of a step; call finish_step first");
-  }
-  detail::PosixDisk disk;
-  return detail::save(disk, store, dir, optimizer.tensors(),
-                      {.state = state, .optimizer_steps = optimizer.steps()}, options);
+  return save_checkpoint(store, dir, optimizer.tensors(),
+                         detail::with_steps_of(optimizer, state, dir), options);
 }
 
 /// Copies a checkpoint, or the newest complete one in a folder, into tensors of the same names.
@@ -138,9 +147,9 @@ template <class Store, class Rule, class Sum>
 TrainingState load_checkpoint(Store& store, const std::filesystem::path& path,
                               Optimizer<Store, Rule, Sum>& optimizer,
                               const LoadOptions& options = {}) {
-  const detail::Manifest manifest = detail::load(store, path, optimizer.tensors(), options);
-  optimizer.restore(manifest.optimizer_steps);
-  return manifest.state;
+  TrainingState state = detail::load(store, path, optimizer.tensors(), options, true).state;
+  optimizer.restore(state.optimizer_steps.value_or(0));
+  return state;
 }
 
 }  // namespace spillway

@@ -13,7 +13,7 @@ namespace spillway {
 /// Lists and validates a safetensors file, a Hugging Face folder, or an index (a path that ends in
 /// ".json"). Only headers are read. Throws `io` for what is missing or unreadable, and `bad_format`
 /// for the rest.
-inline SafetensorsListing read_safetensors(const std::filesystem::path& path) {
+inline SafetensorsListing list_safetensors(const std::filesystem::path& path) {
   std::error_code reported_on_opening;
   if (std::filesystem::is_directory(path, reported_on_opening)) {
     return detail::safetensors::read_folder(path);
@@ -31,12 +31,12 @@ concept AttachesFiles = requires(Store& store, const SafetensorsEntry& tensor,
 };
 }  // namespace detail
 
-/// Attaches every tensor that `read_safetensors(path)` lists under its own name, and returns the
+/// Attaches every tensor that `list_safetensors(path)` lists under its own name, and returns the
 /// listing. A name that the store already has is `invalid_argument`. After any failure the store
 /// holds what it held before.
 template <detail::AttachesFiles Store>
 SafetensorsListing attach_safetensors(Store& store, const std::filesystem::path& path) {
-  SafetensorsListing listing = read_safetensors(path);
+  SafetensorsListing listing = list_safetensors(path);
   for (const SafetensorsEntry& tensor : listing.tensors) {
     if (!store.contains(tensor.name)) continue;
     detail::fail(Errc::invalid_argument, "attaching safetensors '", listing.files[tensor.file].path,

@@ -5,6 +5,7 @@
 // Every rank lists the same tensors in the same order, and sees the same folder.
 #pragma once
 
+#include <cstring>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -16,6 +17,9 @@
 
 namespace spillway {
 namespace detail {
+
+template <class Store>
+concept AnyStore = requires(Store& store) { store.budget_bytes(); };
 
 inline std::vector<NamedBox> wholes_of(const std::vector<TensorPart>& parts) {
   std::vector<NamedBox> wholes;
@@ -91,28 +95,51 @@ inline std::string newest_checkpoint(const std::filesystem::path& path) {
 
 /// Of `name` in `path`. Only a folder that is not part of a series can do without one.
 inline std::optional<Manifest> manifest_in(const std::filesystem::path& path,
-                                           const std::string& name, bool required) {
+                                           const std::string& name) {
   if (!name.empty() || safetensors::is_present(path / Manifest::file_name)) {
     return read_manifest(path / name);
   }
-  if (!required) return std::nullopt;
+  if (safetensors::is_present(path)) return std::nullopt;
   throw Error(Errc::io, "there is none; give a folder that a save has finished in", ENOENT);
+}
+
+/// For each part, whether the ranks that load it leave out some place of its mesh.
+template <Communicator Comm>
+std::vector<bool> loaded_in_part(const Comm& comm, const std::vector<TensorPart>& parts) {
+  std::vector<int> places;
+  places.reserve(parts.size());
+  for (const TensorPart& part : parts) places.push_back(part.rank);
+  const std::vector<std::string> all = together(comm, "placing a checkpoint's parts", [&] {
+    return std::string(reinterpret_cast<const char*>(places.data()), places.size() * sizeof(int));
+  });
+  std::vector<bool> in_part;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    std::vector<bool> taken(static_cast<std::size_t>(parts[i].layout.ranks()));
+    for (const std::string& theirs : all) {
+      int place = 0;
+      std::memcpy(&place, theirs.data() + i * sizeof(int), sizeof(int));
+      taken.at(static_cast<std::size_t>(place)) = true;
+    }
+    in_part.push_back(std::find(taken.begin(), taken.end(), false) != taken.end());
+  }
+  return in_part;
 }
 
 template <Communicator Comm, class Store>
 Manifest load_parts(const Comm& comm, Store& store, const std::filesystem::path& path,
                     std::vector<TensorPart> parts, const std::vector<TiledTensor>& tensors,
-                    const LoadOptions& options, bool needs_manifest = false) {
+                    const LoadOptions& options, bool into_optimizer = false) {
   std::string name;
   try {
     parts = agreed_parts(comm, store, std::move(parts), joined(tensors, options.extra_tensors));
     name = together(comm, "finding a checkpoint",
                     [&] { return comm.rank() == 0 ? newest_checkpoint(path) : ""; })[0];
+    const std::vector<bool> in_part = loaded_in_part(comm, parts);
     std::optional<ShardFolder> folder;
     together(comm, "checking a checkpoint", [&] {
-      folder.emplace(path / name, manifest_in(path, name, needs_manifest));
-      check_same_tensors(folder->manifest(), wholes_of(parts));
-      verify_parts(store, *folder, parts, comm.size());
+      folder.emplace(path / name, manifest_in(path, name));
+      check_loadable(folder->manifest(), wholes_of(parts), {options.subset, into_optimizer});
+      verify_parts(store, *folder, parts, in_part);
     });
     together(comm, "reading a checkpoint", [&] { read_parts(store, *folder, parts); });
     return folder->manifest();
@@ -129,7 +156,7 @@ Manifest load_parts(const Comm& comm, Store& store, const std::filesystem::path&
 inline std::vector<TensorInfo> list_sharded(const std::filesystem::path& path) {
   try {
     const std::string name = detail::newest_checkpoint(path);
-    const detail::ShardFolder folder(path / name, detail::manifest_in(path, name, false));
+    const detail::ShardFolder folder(path / name, detail::manifest_in(path, name));
     std::vector<TensorInfo> tensors;
     for (const auto& [key, tensor] : folder.tensors()) {
       tensors.push_back({key, tensor.dtype, tensor.shape});
@@ -142,7 +169,7 @@ inline std::vector<TensorInfo> list_sharded(const std::filesystem::path& path) {
 
 /// As `save_checkpoint`, with each rank writing its own parts. The checkpoint appears only when all
 /// of them are durable. `state` is taken from rank 0.
-template <Communicator Comm, class Store>
+template <Communicator Comm, detail::AnyStore Store>
 std::filesystem::path save_sharded(const Comm& comm, Store& store, const std::filesystem::path& dir,
                                    const std::vector<TensorPart>& parts,
                                    const TrainingState& state = {},
@@ -158,7 +185,8 @@ std::filesystem::path save_sharded(const Comm& comm, const std::filesystem::path
                                    const TrainingState& state = {},
                                    const SaveOptions& options = {}) {
   detail::NoStore store;
-  return save_sharded(comm, store, dir, parts, state, options);
+  detail::PosixDisk disk;
+  return detail::save_parts(disk, comm, store, dir, parts, {}, {.state = state}, options);
 }
 
 /// The same, of an optimizer whose store is sharded over `comm`.
@@ -167,19 +195,16 @@ std::filesystem::path save_sharded(const Comm& comm, Store& store, const std::fi
                                    const Optimizer<Store, Rule, Sum>& optimizer,
                                    const TrainingState& state = {},
                                    const SaveOptions& options = {}) {
-  detail::together(comm, "saving an optimizer", [&] {
-    if (!optimizer.in_step()) return;
-    detail::fail(Errc::invalid_argument, "saving a checkpoint in '", dir,
-                 "': the optimizer is in the middle of a step; call finish_step first");
-  });
+  detail::Manifest manifest;
+  detail::together(comm, "saving an optimizer",
+                   [&] { manifest.state = detail::with_steps_of(optimizer, state, dir); });
   detail::PosixDisk disk;
-  return detail::save_parts(disk, comm, store, dir, {}, optimizer.tensors(),
-                            {.state = state, .optimizer_steps = optimizer.steps()}, options);
+  return detail::save_parts(disk, comm, store, dir, {}, optimizer.tensors(), manifest, options);
 }
 
 /// As `load_checkpoint`, whatever mesh saved it, and also from a folder that PyTorch's distributed
 /// checkpoint wrote. A missing shard is an error, and nothing changes until all checks have passed.
-template <Communicator Comm, class Store>
+template <Communicator Comm, detail::AnyStore Store>
 TrainingState load_sharded(const Comm& comm, Store& store, const std::filesystem::path& path,
                            const std::vector<TensorPart>& parts, const LoadOptions& options = {}) {
   return detail::load_parts(comm, store, path, parts, {}, options).state;
@@ -187,19 +212,19 @@ TrainingState load_sharded(const Comm& comm, Store& store, const std::filesystem
 
 template <Communicator Comm>
 TrainingState load_sharded(const Comm& comm, const std::filesystem::path& path,
-                           const std::vector<TensorPart>& parts) {
+                           const std::vector<TensorPart>& parts, const LoadOptions& options = {}) {
   detail::NoStore store;
-  return load_sharded(comm, store, path, parts);
+  return detail::load_parts(comm, store, path, parts, {}, options).state;
 }
 
 template <Communicator Comm, class Store, class Rule, class Sum>
 TrainingState load_sharded(const Comm& comm, Store& store, const std::filesystem::path& path,
                            Optimizer<Store, Rule, Sum>& optimizer,
                            const LoadOptions& options = {}) {
-  const detail::Manifest manifest =
-      detail::load_parts(comm, store, path, {}, optimizer.tensors(), options, true);
-  optimizer.restore(manifest.optimizer_steps);
-  return manifest.state;
+  TrainingState state =
+      detail::load_parts(comm, store, path, {}, optimizer.tensors(), options, true).state;
+  optimizer.restore(state.optimizer_steps.value_or(0));
+  return state;
 }
 
 /// As `write_safetensors`, of tensors that are sharded over `comm`. They are gathered a tile at a

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 
 #include <spillway/accel/generator.hpp>
@@ -13,6 +14,8 @@ struct TrainingState {
   std::uint64_t step = 0;  ///< The engine's own count.
   GeneratorState generator{};
   std::map<std::string, std::string> metadata{};  ///< Anything else, as UTF-8.
+  /// `Optimizer::steps()`. The save of an optimizer sets it, and a load into one needs it.
+  std::optional<std::uint64_t> optimizer_steps{};
 
   friend bool operator==(const TrainingState&, const TrainingState&) = default;
 };

@@ -30,7 +30,6 @@ struct Manifest {
   }
 
   TrainingState state{};
-  std::uint64_t optimizer_steps = 0;
   std::map<std::string, Tensor> tensors{};
   std::vector<FileRecord> files{};
 };
@@ -60,12 +59,12 @@ inline std::string to_text(const Manifest& manifest) {
       {"format", Manifest::format},
       {"version", Manifest::version},
       {"step", state.step},
-      {"optimizer_steps", manifest.optimizer_steps},
       {"generator",
        {{"seed", to_hex(state.generator.seed)}, {"offset", to_hex(state.generator.offset)}}},
       {"metadata", state.metadata},
       {"tensors", Json::object()},
       {"files", Json::object()}};
+  if (state.optimizer_steps) json["optimizer_steps"] = *state.optimizer_steps;
   for (const auto& [name, tensor] : manifest.tensors) {
     json["tensors"][name] = {{"dtype", tensor.dtype}, {"shape", tensor.shape}};
   }
@@ -92,7 +91,9 @@ inline Manifest manifest_from(const nlohmann::json& json) {
   using Object = nlohmann::json::object_t;
   Manifest manifest;
   json.at("step").get_to(manifest.state.step);
-  json.at("optimizer_steps").get_to(manifest.optimizer_steps);
+  if (json.contains("optimizer_steps")) {
+    manifest.state.optimizer_steps = json.at("optimizer_steps").get<std::uint64_t>();
+  }
   json.at("metadata").get_to(manifest.state.metadata);
   const auto hex = [](const nlohmann::json& text) { return from_hex(text.get<std::string>()); };
   const nlohmann::json& generator = json.at("generator");

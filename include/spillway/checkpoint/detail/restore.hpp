@@ -9,8 +9,15 @@
 
 namespace spillway::detail {
 
+/// What a load asks of a checkpoint, beside its tensors.
+struct LoadDemands {
+  bool subset = false;
+  bool optimizer_steps = false;
+};
+
 /// Throws `mismatch`, naming each tensor that only one side has or that differs.
-inline void check_same_tensors(const Manifest& manifest, const std::vector<NamedBox>& wanted) {
+inline void check_loadable(const Manifest& manifest, const std::vector<NamedBox>& wanted,
+                           LoadDemands demands) {
   std::vector<std::string> missing, unexpected, mismatched;
   const auto spelled = [](const Manifest::Tensor& tensor) {
     return tensor.dtype + nlohmann::json(tensor.shape).dump();
@@ -25,6 +32,7 @@ inline void check_same_tensors(const Manifest& manifest, const std::vector<Named
                                   ", wanted as ", spelled(Manifest::describe(box)), ')'));
     }
   }
+  if (demands.subset) unclaimed.clear();
   unexpected.reserve(unclaimed.size());
   for (const auto& [name, tensor] : unclaimed) unexpected.push_back(shown(name));
 
@@ -39,8 +47,12 @@ inline void check_same_tensors(const Manifest& manifest, const std::vector<Named
   list("missing", missing);
   list("unexpected", unexpected);
   list("mismatched", mismatched);
-  if (report.empty()) return;
-  fail(Errc::mismatch, "it was saved from another model or optimizer", report);
+  if (!report.empty()) fail(Errc::mismatch, "it was saved from another model or optimizer", report);
+  if (demands.optimizer_steps && !manifest.state.optimizer_steps) {
+    fail(Errc::mismatch,
+         "it has no optimizer's step count; load optimizer.tensors(), and then give the count to "
+         "optimizer.restore");
+  }
 }
 
 [[noreturn]] inline void report_damage(const std::string& what) {
@@ -131,9 +143,9 @@ class SavedFile {
 /// Changes nothing until every name, shape and checksum has passed.
 template <class Store>
 Manifest restore(Store& store, const std::filesystem::path& checkpoint,
-                 const std::vector<NamedBox>& wanted) {
+                 const std::vector<NamedBox>& wanted, LoadDemands demands) {
   Manifest manifest = read_manifest(checkpoint);
-  check_same_tensors(manifest, wanted);
+  check_loadable(manifest, wanted, demands);
   std::map<std::string, const NamedBox*> boxes;
   for (const NamedBox& box : wanted) boxes[box.name] = &box;
 
@@ -146,6 +158,7 @@ Manifest restore(Store& store, const std::filesystem::path& checkpoint,
       const SavedFile file(checkpoint, record);
       file.verify(buffer);
       for (const SafetensorsEntry& entry : file.entries()) {
+        if (demands.subset && !boxes.contains(entry.name)) continue;
         const auto box = unseen.extract(entry.name);
         if (box.empty() || box.mapped()->dtype != entry.dtype ||
             box.mapped()->shape != entry.shape) {
@@ -163,7 +176,7 @@ Manifest restore(Store& store, const std::filesystem::path& checkpoint,
   for (const FileRecord& record : manifest.files) {
     const SavedFile file(checkpoint, record);
     for (const SafetensorsEntry& entry : file.entries()) {
-      file.copy(entry, store, *boxes.at(entry.name));
+      if (boxes.contains(entry.name)) file.copy(entry, store, *boxes.at(entry.name));
     }
   }
   return manifest;

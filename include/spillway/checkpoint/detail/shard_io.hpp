@@ -13,6 +13,18 @@ namespace spillway::detail {
 /// Stands for the store where every part is in memory.
 struct NoStore {};
 
+/// Whether this rank's rows of a whole tensor are those that the part's layout gives it.
+template <class Store>
+bool lies_as_in_store(Store& store, TensorId id, const TensorPart& part) {
+  const LocalPart own = store.local_part(id);
+  if (!own.sharded) return true;
+  const bool empty = store.info(own.id).shape.elements() == 0;
+  if (part.layout.shape().rank() == 0) return part.rank != 0 || !empty;
+  if (empty) return true;
+  const std::vector<LayoutPiece> pieces = part.layout.pieces(part.rank);
+  return pieces.front().box.offsets[0] == own.first_row - store.info(id).first_row;
+}
+
 template <class Store>
 void check_parts(Store& store, const std::vector<TensorPart>& parts) {
   std::set<std::string_view> names;
@@ -40,6 +52,10 @@ void check_parts(Store& store, const std::vector<TensorPart>& parts) {
       if (tile_rows < 0) refuse("has a negative tile_rows");
       const TensorInfo whole = store.info(id);
       check(whole.dtype, whole.shape.rank() == 0 ? whole.shape : store.info(store.local(id)).shape);
+      if (whole.shape == part.layout.shape() && !lies_as_in_store(store, id, part)) {
+        refuse("has other rows here than rank ", part.rank, "'s part of ", to_string(part.layout),
+               "; use the communicator that the store is sharded over");
+      }
     }
   }
 }
@@ -178,14 +194,14 @@ std::vector<FileRecord> write_parts(Disk& disk, Store& store, const std::filesys
   return records;
 }
 
-/// The `ranks` that load share the work, unless they are only some of a layout's.
+/// The ranks that load share the work, except for a part that only some of its mesh loads.
 template <class Store>
 void verify_parts(Store& store, ShardFolder& folder, const std::vector<TensorPart>& parts,
-                  int ranks) {
+                  const std::vector<bool>& in_part) {
   const auto verify = [&](std::size_t buffer_bytes) {
     std::vector<std::byte> buffer(buffer_bytes);
-    for (const TensorPart& part : parts) {
-      const bool alone = ranks < part.layout.ranks();
+    for (std::size_t i = 0; const TensorPart& part : parts) {
+      const bool alone = in_part[i++];
       for (const LayoutPiece& piece :
            alone ? part.layout.pieces(part.rank) : pieces_to_answer_for(part)) {
         folder.verify(part.name, piece.box, alone, buffer);
