@@ -48,6 +48,7 @@ class DeviceMesh {
   const Comm& comm() const { return state_->comm; }
   /// Over the ranks that differ from this one only on `dim`.
   const Comm& comm(std::size_t dim) const { return state_->dim_comms[checked(dim)]; }
+  const Comm& comm(std::string_view name) const { return comm(dim(name)); }
 
   std::size_t dim(std::string_view name) const {
     const auto found = std::find(names().begin(), names().end(), name);

@@ -26,6 +26,10 @@ struct LayoutPiece {
   friend constexpr bool operator==(const LayoutPiece&, const LayoutPiece&) = default;
 };
 
+class Layout;
+/// "f32 [8, 2] as [S(0), R] on mesh [2, 2]"
+inline std::string to_string(const Layout& layout);
+
 /// A tensor placed on a mesh. Ranks fill the mesh row-major. No cut splits a block of the type.
 class Layout {
  public:
@@ -92,12 +96,6 @@ class Layout {
   }
 
   friend constexpr bool operator==(const Layout&, const Layout&) = default;
-
-  /// "f32 [8, 2] as [S(0), R] on mesh [2, 2]"
-  friend std::string to_string(const Layout& layout) {
-    return detail::concat(layout.dtype_.name(), ' ', to_string(layout.shape_), " as ",
-                          to_string(layout.placements_), " on mesh ", to_string(layout.mesh_));
-  }
 
  private:
   struct Cut {
@@ -280,6 +278,12 @@ class Layout {
   std::array<Cut, Shape::max_rank> cuts_{};
   std::size_t cut_count_ = 0;
 };
+
+inline std::string to_string(const Layout& layout) {
+  return detail::concat(layout.dtype().name(), ' ', to_string(layout.shape()), " as ",
+                        to_string(layout.placements()), " on mesh ",
+                        to_string(layout.mesh_shape()));
+}
 
 /// The layout of a fully sharded parameter: FSDP cuts dim 0 of what tensor parallelism left. The
 /// mesh is (..., dp, tp) with `tp_placement` and (..., dp) without. Earlier dims replicate.

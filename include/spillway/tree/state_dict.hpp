@@ -24,6 +24,9 @@ using StateDict = OrderedDict<StateEntry>;
 /// Every tensor that `for_each_tensor` finds in `model`, by its path.
 template <class Model>
 StateDict state_dict(const Model& model) {
+  static_assert(detail::TreeNode<Model>,
+                "spillway: state_dict cannot see into this type; declare its members with "
+                "BOOST_HANA_DEFINE_STRUCT");
   StateDict dict;
   for_each_tensor(model, [&]<class Leaf>(std::string_view path, const Leaf& leaf) {
     if (dict.find(path) != nullptr) {

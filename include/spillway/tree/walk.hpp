@@ -51,6 +51,14 @@ concept RangeOfNodes =
     !std::is_arithmetic_v<std::iter_value_t<decltype(std::begin(std::declval<T&>()))>> &&
     !std::same_as<std::iter_value_t<decltype(std::begin(std::declval<T&>()))>, T>;
 
+/// A tensor, or something that the walk enters.
+template <class T>
+concept TreeNode = std::derived_from<T, DenseTensor> || is_instance<T, BasicTensorView> ||
+                   boost::hana::Struct<T>::value || is_kwarg<T> || is_instance<T, std::optional> ||
+                   OwnsOne<T> || is_instance<T, std::variant> || is_instance<T, OrderedDict> ||
+                   requires { typename T::mapped_type; } || RangeOfNodes<T> ||
+                   is_instance<T, std::tuple> || is_instance<T, std::pair>;
+
 template <class Visit>
 class TreeWalker {
  public:
