@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
+#include <filesystem>
 #include <initializer_list>
 #include <map>
 #include <span>
@@ -38,9 +39,8 @@ class Arguments {
       const std::string name(word.substr(0, word.find('=')));
       const bool joined = name.size() != word.size();
       if (in(options, name)) {
-        if (!joined &&
-            (i + 1 == words.size() || in(options, words[i + 1]) || in(switches, words[i + 1]))) {
-          throw UsageError(name + " needs a value");
+        if (!joined && (i + 1 == words.size() || words[i + 1].starts_with("--"))) {
+          throw UsageError(name + " needs a value; write " + name + "=VALUE if it begins with --");
         }
         set(name, joined ? word.substr(name.size() + 1) : words[++i]);
       } else if (in(switches, word)) {
@@ -64,6 +64,26 @@ class Arguments {
   }
   std::string text(const std::string& name, const std::string& otherwise) const {
     return has(name) ? text(name) : otherwise;
+  }
+
+  /// A file to write, which must not be one of `inputs`, or lie in a folder among them.
+  const std::string& output(const std::string& name,
+                            const std::vector<std::filesystem::path>& inputs) const {
+    const std::string& path = text(name);
+    if (path.empty()) throw UsageError(name + " needs a value");
+    std::error_code absent;
+    if (std::filesystem::is_directory(path, absent)) {
+      throw UsageError(name + ": '" + path + "' is a folder; name a file");
+    }
+    for (auto at = std::filesystem::canonical(path, absent); at.has_relative_path();
+         at = at.parent_path()) {
+      for (const std::filesystem::path& input : inputs) {
+        if (!std::filesystem::equivalent(at, input, absent)) continue;
+        throw UsageError(name + ": writing '" + path +
+                         "' would replace an input; use another name");
+      }
+    }
+    return path;
   }
 
   std::size_t bytes(const std::string& name) const {
@@ -119,7 +139,7 @@ class Arguments {
 
 /// False if an MPI launcher started this process as another rank.
 inline bool is_rank_zero() {
-  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}) {
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"}) {
     if (const char* rank = std::getenv(name)) return std::string_view(rank) == "0";
   }
   return true;
@@ -133,7 +153,7 @@ int run(int argc, char** argv, const char* name, const char* usage, Body body) n
     const auto asks_for_help = [](std::string_view word) {
       return word == "--help" || word == "-h";
     };
-    if (std::any_of(words.begin(), words.begin() + std::min(argc - 1, 2), asks_for_help)) {
+    if (std::any_of(words.begin(), words.end(), asks_for_help)) {
       if (is_rank_zero()) std::fputs(usage, stdout);
     } else {
       body(std::span(words));

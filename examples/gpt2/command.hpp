@@ -7,6 +7,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <spillway/checkpoint/safetensors.hpp>
 #include <spillway/store/tensor_store.hpp>
 
 #include "common/arguments.hpp"
@@ -40,6 +41,27 @@ inline spillway::AutoIo io_backend(const cli::Arguments& arguments) {
     throw std::runtime_error(why.substr(0, why.rfind(';')));
   }
   return backend;
+}
+
+/// Attaches --model, once it is known that no output would replace a file that the command reads.
+template <class Store>
+void attach_model(Store& store, const cli::Arguments& arguments) {
+  const std::filesystem::path model = arguments.text("--model");
+  std::vector<std::filesystem::path> inputs{arguments.text("--text", ""),
+                                            arguments.text("--batches", "")};
+  for (const auto& file : spillway::attach_safetensors(store, model).files) {
+    inputs.push_back(file.path);
+  }
+  for (const char* name : {"config.json", "vocab.json", "merges.txt", "tokenizer.json",
+                           "model.safetensors.index.json"}) {
+    inputs.push_back(model / name);
+  }
+  for (const char* flag : {"--resume", "--save"}) {
+    if (arguments.has(flag)) inputs.emplace_back(arguments.text(flag) + "/state");
+  }
+  for (const char* flag : {"--logits", "--timeline"}) {
+    if (arguments.has(flag)) arguments.output(flag, inputs);
+  }
 }
 
 /// The fields of --json that every command has.

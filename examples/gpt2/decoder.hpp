@@ -214,6 +214,7 @@ class Decoder {
       for (std::int64_t i = 0; i < tile.rows; ++i) {
         if (logits(last, i) <= best) continue;
         best = logits(last, i);
+        if (std::isnan(best)) throw std::runtime_error("a logit is NaN; check the model's weights");
         best_id = tile.first_row + i;
       }
       if (!sink) continue;

@@ -21,7 +21,7 @@ class FloatFile {
   using Listing = std::vector<std::pair<std::string, spillway::Shape>>;
 
   FloatFile(std::filesystem::path path, const Listing& tensors)
-      : path_(std::move(path)),
+      : path_(replaceable(std::move(path))),
         partial_(path_.string() + ".partial"),
         out_(partial_, std::ios::binary) {
     nlohmann::json header = {{"__metadata__", {{"format", "pt"}}}};
@@ -60,6 +60,14 @@ class FloatFile {
   }
 
  private:
+  /// The rename would put a plain file in the place of a pipe or a device.
+  static std::filesystem::path replaceable(std::filesystem::path path) {
+    if (std::error_code absent; std::filesystem::is_other(path, absent)) {
+      throw std::runtime_error("cannot write '" + path.string() + "': it is not a plain file");
+    }
+    return path;
+  }
+
   void check() const {
     if (out_) return;
     const int number = errno;

@@ -7,7 +7,6 @@
 #include <numeric>
 #include <optional>
 
-#include <spillway/checkpoint/safetensors.hpp>
 #include <spillway/plan/chrome_trace.hpp>
 
 #include "common/progress.hpp"
@@ -29,7 +28,7 @@ class Generation {
         store_(store_options(arguments_), io_backend(arguments_)),
         config_(read_config(arguments_.text("--model"))) {
     read_prompt();
-    spillway::attach_safetensors(store_, arguments_.text("--model"));
+    attach_model(store_, arguments_);
   }
 
   void run() {

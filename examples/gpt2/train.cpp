@@ -143,7 +143,7 @@ class Training {
         optimizer_(store_, adamw_from(arguments_), optimizer_options(arguments_)),
         config_(read_config(arguments_.text("--model"))),
         corpus_(corpus_from(arguments_, config_)) {
-    spillway::attach_safetensors(store_, arguments_.text("--model"));
+    attach_model(store_, arguments_);
     trainer_.emplace(store_, optimizer_, config_,
                      TrainerOptions{.sequences = corpus_.sequences,
                                     .tokens = corpus_.tokens,

@@ -46,11 +46,7 @@ const std::string& trace_path(const cli::Arguments& arguments) {
   if (arguments.words().empty()) throw cli::UsageError("name a trace");
   const std::string& path = arguments.words().front();
   for (const char* option : {"--timeline", "--report"}) {
-    const std::string output = arguments.text(option, "");
-    std::error_code absent;
-    if (std::filesystem::equivalent(output, path, absent)) {
-      throw cli::UsageError("writing '" + output + "' would replace the trace; use another name");
-    }
+    if (arguments.has(option)) arguments.output(option, {path});
   }
   return path;
 }

@@ -1,6 +1,7 @@
 """Tests of `spillway-gpt2 generate` on tiny_gpt2. Usage: generate_test.py PROGRAM DATA_DIR"""
 
 import json
+import os
 import random
 import re
 import shutil
@@ -93,6 +94,25 @@ class Generate(unittest.TestCase):
         self.assertEqual(done.out.split(), [str(id) for id in [1, 2, *ids]])
         self.assertRegex(done.err, r"budget 1 MiB, peak .*; read .*, stalled (.|\n)*tokens/s")
         self.assertGreater(len(json.loads(timeline.read_text())["traceEvents"]), 50)
+
+    def test_an_output_never_replaces_an_input_or_a_pipe(self):
+        model = self.long_model()
+        (self.dir / "link").symlink_to("config.json")
+        before = {path: path.read_bytes() for path in model.iterdir()}
+        for flag in "--logits", "--timeline":
+            for path in before:
+                self.assert_refused(generate(model, "1M", [1], 1, flag, path), 2, "replace")
+            self.assert_refused(generate(model, "1M", [1], 1, flag, model), 2, "folder")
+        self.assertEqual({path: path.read_bytes() for path in model.iterdir()}, before)
+        os.mkfifo(pipe := self.dir / "pipe")
+        self.assert_refused(generate(model, "1M", [1], 1, "--logits", pipe), 1, "plain file")
+
+    def test_a_nan_is_an_error_and_not_a_token(self):
+        path = self.long_model() / "model.safetensors"
+        weights = harness.read_tensors(path)
+        weights["ln_f.bias"][1][0] = float("nan")
+        harness.write_tensors(path, weights)
+        self.assert_refused(generate(self.dir, "1M", [1], 1), 1, "NaN")
 
     def test_bad_input_is_refused_with_its_cause(self):
         self.assert_refused(generate(TINY, "lots", [1], 1), 2, "--budget", "'lots'")
