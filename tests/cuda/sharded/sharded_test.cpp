@@ -189,7 +189,7 @@ TEST_CASE("Training on devices has the same bits at any budget, and resumes", "[
     load_sharded(fewer, resumed.store, dir.path(), resumed.optimizer);
     CHECK((resumed.state() == state));
 
-    const SafetensorsEntry saved = read_safetensors(dir.path() / "w.safetensors").tensors.at(0);
+    const SafetensorsEntry saved = list_safetensors(dir.path() / "w.safetensors").tensors.at(0);
     const TensorId attached = resumed.store.attach("saved", saved.dtype, saved.shape,
                                                    dir.path() / "w.safetensors", saved.offset);
     CHECK(same_bytes(resumed.contents(attached), resumed.contents(resumed.ids[0])));
