@@ -85,9 +85,10 @@ if cublas_dep.found()
   endforeach
 endif
 
-# By hand, since meson's own CUDA support would pass nvcc the sanitizers' and clang's flags.
+# By hand, since meson's own CUDA support would pass nvcc the sanitizers' and clang's flags. So a
+# sanitized build would only repeat this.
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: false)
-if nvcc.found()
+if nvcc.found() and get_option('b_sanitize') == 'none'
   nvcc_flags = ['-std=c++20', '-Werror=all-warnings']
   nvcc_flags += ['-I', meson.project_source_root() / 'include', '-I', meson.current_source_dir() / '..']
   nvcc_flags += liburing_dep.type_name() == 'pkgconfig' ? ['-DSPILLWAY_WITH_LIBURING'] : []

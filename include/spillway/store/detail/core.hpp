@@ -114,6 +114,7 @@ class BasicCore {
     host_.reserve(bytes, Waiter{*this, lock});
   }
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): it raises the pool's limit, so it unmaps nothing.
   void unreserve(std::size_t bytes) noexcept {
     const Lock lock(mutex_);
     host_.residency.remove_reservation(bytes, true);
