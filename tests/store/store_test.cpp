@@ -256,6 +256,25 @@ TEST_CASE("scattered holes leave memory, and do not use up the process's mapping
   CHECK(mappings() < before + 200);
 }
 
+TEST_CASE("among many holes, new blocks go on sharing a mapping when its last one is released") {
+  const std::size_t page = detail::page_bytes();
+  detail::AddressSpace space;
+  detail::ExtentSet owned;
+  const detail::Extent first = space.map((2 * detail::AddressSpace::most_cuts + 1) * page);
+  owned.insert(first);
+  for (std::uint64_t at = first.offset + page; at < first.end(); at += 2 * page) {
+    space.release({at, page});
+    owned.erase({at, page});
+  }
+  const std::size_t before = owned.size();
+  for (int i = 0; i < 100; ++i) {
+    owned.insert(space.map(2 * page));
+    space.release(space.map(3 * page));
+  }
+  CHECK(owned.size() <= before + 1);
+  space.close(owned);
+}
+
 TEST_CASE("an embedding larger than the budget runs by rows, and tied weights are stored once") {
   const TempDir dir;
   const auto file = random_bytes(147 * 64_KiB + 3, 1);

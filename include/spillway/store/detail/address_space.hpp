@@ -40,9 +40,7 @@ class BasicAddressSpace {
     vacant_.insert(pages);
     const Extent hole = vacant_.around(pages.offset);
     const Extent mapping = mappings_.around(pages.offset);
-    const bool splits = hole.offset > mapping.offset && hole.end() < mapping.end();
-    const bool crowded = splits && mappings_.size() >= most_cuts;
-    if (!crowded && unmap(hole)) return;
+    if ((mappings_.size() < most_cuts || hole == mapping) && unmap(hole)) return;
     forbid_huge_pages(mapping);
     // Locked pages can only be unmapped.
     if (::madvise(address_of(pages), pages.bytes, MADV_DONTNEED) == 0 || unmap(hole)) return;
