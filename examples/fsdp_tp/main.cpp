@@ -64,7 +64,9 @@ void train(const MpiComm& world, const cli::Arguments& arguments) {
 
   const std::filesystem::path dir = arguments.text("--dir");
   if (!list_checkpoints(dir).complete.empty()) {
-    optimizer.restore(load_sharded(world, store, dir, parts).optimizer_steps.value_or(0));
+    const auto steps = load_sharded(world, store, dir, parts).optimizer_steps;
+    if (!steps) throw std::runtime_error("the checkpoint has no step count; use another --dir");
+    optimizer.restore(*steps);
   }
 
   const IndexRange rows = cut(batch, dp_comm.size(), dp_comm.rank());

@@ -153,6 +153,9 @@ void flip_bit(const fs::path& path, std::size_t bytes_from_end) {
 TEST_CASE("Saved on every rank, it loads on fewer, and any damage is an error", "[ranks]") {
   const SharedDir dir;
   const Shape shape{2 * world().size() - 1, 5};
+  for (const fs::path& path : {dir.path(), dir.path() / "absent"}) {
+    check_error(Errc::io, [&] { return loads_as(path, shape, 3); }, "there is none");
+  }
   const fs::path saved = save_counting(dir.path(), shape, 3);
   for (const int ranks : {4, 3, 1}) {
     if (const std::optional<World> comm = first_ranks(ranks)) {

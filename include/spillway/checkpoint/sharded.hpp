@@ -99,7 +99,10 @@ inline std::optional<Manifest> manifest_in(const std::filesystem::path& path,
   if (!name.empty() || safetensors::is_present(path / Manifest::file_name)) {
     return read_manifest(path / name);
   }
-  if (safetensors::is_present(path)) return std::nullopt;
+  if (std::error_code ignored;
+      safetensors::is_present(path) && !std::filesystem::is_empty(path, ignored)) {
+    return std::nullopt;
+  }
   throw Error(Errc::io, "there is none; give a folder that a save has finished in", ENOENT);
 }
 
