@@ -145,15 +145,22 @@ inline bool is_rank_zero() {
   return true;
 }
 
+/// After an option, -h may be its value.
+inline bool asks_for_help(std::span<const std::string_view> words) {
+  bool after_option = false;
+  for (const std::string_view word : words) {
+    if (word == "--help" || (word == "-h" && !after_option)) return true;
+    after_option = word.starts_with("--") && word.find('=') == std::string_view::npos;
+  }
+  return false;
+}
+
 /// Runs `body(words)` as a program: 0 for success, 1 for a failure, 2 for a wrong command line.
 template <class Body>
 int run(int argc, char** argv, const char* name, const char* usage, Body body) noexcept {
   try {
     const std::vector<std::string_view> words(argv + 1, argv + argc);
-    const auto asks_for_help = [](std::string_view word) {
-      return word == "--help" || word == "-h";
-    };
-    if (std::any_of(words.begin(), words.end(), asks_for_help)) {
+    if (asks_for_help(words)) {
       if (is_rank_zero()) std::fputs(usage, stdout);
     } else {
       body(std::span(words));

@@ -1,6 +1,7 @@
 // What the commands share: the store's flags, and the report at the end.
 #pragma once
 
+#include <array>
 #include <cstdio>
 #include <string>
 #include <vector>
@@ -13,6 +14,16 @@
 #include "common/arguments.hpp"
 
 namespace gpt2 {
+
+/// What transformers keeps beside the weights.
+inline constexpr std::array model_files{"config.json",
+                                        "generation_config.json",
+                                        "tokenizer.json",
+                                        "tokenizer_config.json",
+                                        "vocab.json",
+                                        "merges.txt",
+                                        "special_tokens_map.json",
+                                        "added_tokens.json"};
 
 /// From --budget and --swap-dir, which is created if it is missing.
 inline spillway::StoreOptions store_options(const cli::Arguments& arguments) {
@@ -48,16 +59,15 @@ template <class Store>
 void attach_model(Store& store, const cli::Arguments& arguments) {
   const std::filesystem::path model = arguments.text("--model");
   std::vector<std::filesystem::path> inputs{arguments.text("--text", ""),
-                                            arguments.text("--batches", "")};
+                                            arguments.text("--batches", ""),
+                                            model / "model.safetensors.index.json"};
   for (const auto& file : spillway::attach_safetensors(store, model).files) {
     inputs.push_back(file.path);
   }
-  for (const char* name : {"config.json", "vocab.json", "merges.txt", "tokenizer.json",
-                           "model.safetensors.index.json"}) {
-    inputs.push_back(model / name);
-  }
+  for (const char* name : model_files) inputs.push_back(model / name);
   for (const char* flag : {"--resume", "--save"}) {
-    if (arguments.has(flag)) inputs.emplace_back(arguments.text(flag) + "/state");
+    if (!arguments.has(flag)) continue;
+    for (const char* part : {"/state", "/model"}) inputs.emplace_back(arguments.text(flag) + part);
   }
   for (const char* flag : {"--logits", "--timeline"}) {
     if (arguments.has(flag)) arguments.output(flag, inputs);

@@ -115,12 +115,9 @@ void replace_file(const fs::path& path, std::string_view text) {
   fs::rename(partial, path);
 }
 
-/// Copies what transformers needs beside the weights.
 void copy_model_files(const fs::path& from, const fs::path& to) {
   fs::create_directories(to);
-  for (const char* name :
-       {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
-        "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"}) {
+  for (const char* name : model_files) {
     std::ifstream in(from / name, std::ios::binary);
     const std::string text(std::istreambuf_iterator<char>(in), {});
     if (!text.empty()) replace_file(to / name, text);

@@ -97,6 +97,7 @@ class Generate(unittest.TestCase):
 
     def test_an_output_never_replaces_an_input_or_a_pipe(self):
         model = self.long_model()
+        (self.dir / "tokenizer_config.json").write_text("{}")
         (self.dir / "link").symlink_to("config.json")
         before = {path: path.read_bytes() for path in model.iterdir()}
         for flag in "--logits", "--timeline":
@@ -116,6 +117,7 @@ class Generate(unittest.TestCase):
 
     def test_bad_input_is_refused_with_its_cause(self):
         self.assert_refused(generate(TINY, "lots", [1], 1), 2, "--budget", "'lots'")
+        self.assert_refused(generate(TINY, "-h", [1], 1), 2, "--budget", "'-h'")
         self.assert_refused(generate(TINY, "64", [1], 1), 2, "unit")
         self.assert_refused(generate(TINY, "1M", [1, -2], 1), 2, "--ids", "'-2'")
         self.assert_refused(generate(TINY, "1M", [1], "many"), 2, "--new-tokens")
