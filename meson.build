@@ -1,7 +1,7 @@
 project(
   'spillway',
   'cpp',
-  version: '0.1.0',
+  version: '0.2.0',
   license: 'Apache-2.0',
   meson_version: '>=0.61',
   default_options: ['cpp_std=c++20', 'warning_level=3', 'buildtype=release'],
@@ -54,7 +54,7 @@ python = find_program('python3')
 subdir('include')
 
 if programs
-  add_project_arguments('-Wconversion', '-Wshadow', language: 'cpp')
+  add_project_arguments('-Wconversion', '-Wsign-conversion', '-Wshadow', language: 'cpp')
   if meson.get_compiler('cpp').get_id() == 'gcc'
     # g++ 12 reports these falsely inside Eigen's AVX-512 kernels and std::string's operator+.
     add_project_arguments('-Wno-maybe-uninitialized', '-Wno-restrict', language: 'cpp')

@@ -2,6 +2,7 @@
 # which pkg-config and CMake find them.
 includedir = get_option('includedir')
 install_subdir('spillway', install_dir: includedir)
+install_data('../LICENSE', install_dir: get_option('datadir') / 'licenses' / 'spillway')
 
 single_header = custom_target(
   'single-header',
@@ -50,6 +51,7 @@ pkgconfig.generate(
 )
 
 cmake_dir = get_option('libdir') / 'cmake' / 'spillway'
+install_data('spillway-targets.cmake', install_dir: cmake_dir)
 foreach name : ['spillway-config.cmake', 'spillway-config-version.cmake']
   configure_file(
     input: name + '.in',

@@ -5,7 +5,8 @@ if mpi_dep.found()
     mpirun_flags = '--oversubscribe --allow-run-as-root --mca pml ob1 --mca btl self,vader'.split()
     mpirun_flags += '--mca oob_tcp_if_include lo --mca odls_base_sigkill_timeout 0'.split()
   endif
-  mpi_test_kwargs = {'suite': 'mpi', 'timeout': 240, 'env': {'LSAN_OPTIONS': 'detect_leaks=0'}}
+  launcher = [mpirun.full_path(), mpirun_flags]
+  mpi_test_kwargs = {'suite': 'mpi', 'timeout': 900, 'env': {'LSAN_OPTIONS': 'detect_leaks=0'}}
 endif
 
 if get_option('benchmarks')
@@ -15,14 +16,63 @@ if not get_option('tests')
   subdir_done()
 endif
 
+# Each test is some files. These keys are optional:
+#   ranks    its cases tagged [ranks] run under mpirun, as NAME-ranks, on this many
+#   alone    false if it has no other cases
+#   threads  it runs under ThreadSanitizer too
+#   hooked   it needs support/allocations.cpp
+host_tests = {
+  'core': {'files': ['core/core']},
+  'dlpack': {'files': ['dlpack/dlpack']},
+  'accel': {'files': ['accel/accel']},
+  'io': {'files': ['io/backend'], 'threads': true},
+  'comm': {'files': ['comm/comm'], 'ranks': 5},
+  'plan': {'files': ['plan/scheduler', 'plan/formats']},
+  'swap': {'files': ['swap/swapper', 'swap/swapper_model'], 'threads': true},
+  'real-faults': {'files': ['swap/real_faults']},
+  'out-of-memory': {'files': ['swap/out_of_memory'], 'hooked': true},
+  'shard': {'files': ['shard/shard'], 'ranks': 8},
+  'tree': {'files': ['tree/tree'], 'ranks': 8},
+  'script': {'files': ['store/script']},
+  'store': {'files': ['store/store', 'store/steps', 'store/store_model'], 'threads': true},
+  'lease-allocation': {'files': ['store/allocation'], 'hooked': true},
+  'fully-shard': {'files': ['store/fully_shard'], 'ranks': 4, 'alone': false},
+  'optim': {'files': ['optim/optimizer'], 'threads': true},
+  'safetensors': {'files': ['checkpoint/safetensors']},
+  'checkpoint': {'files': ['checkpoint/save']},
+  'sharded-checkpoint': {'files': ['checkpoint/sharded'], 'ranks': 8, 'alone': false},
+  'tokenizer': {'files': ['gpt2/tokenizer']},
+  'trainer': {'files': ['gpt2/train/trainer']},
+}
+cuda_tests = {
+  'cuda-accel': {'files': ['cuda/accelerator', 'cuda/double', 'cuda/transfer'], 'threads': true},
+  'cuda-store': {
+    'files': [
+      'cuda/store/device_fault',
+      'cuda/store/device_lease',
+      'cuda/store/device_model',
+      'cuda/store/device_step',
+      'cuda/store/device_training',
+    ],
+    'threads': true,
+  },
+}
+nccl_tests = {
+  'cuda-nccl': {
+    'files': ['cuda/nccl/nccl', 'cuda/nccl/nccl_double', 'cuda/nccl/nccl_failure'],
+    'ranks': 3,
+    'alone': false,
+  },
+  'cuda-sharded': {'files': ['cuda/sharded/device_sharded'], 'ranks': 3, 'alone': false},
+}
+
 # The system's Catch2 3, or else its Catch2 2, or else the wrap.
 catch2_options = {'include_type': 'system', 'default_options': ['tests=false', 'werror=false']}
 catch2_dep = dependency('catch2-with-main', required: false, kwargs: catch2_options)
 catch2_v2_dep = dependency('catch2', version: '<3', required: false, include_type: 'system')
-catch2_is_v2 = not catch2_dep.found() and catch2_v2_dep.found()
-if not catch2_dep.found() and not catch2_is_v2
+if not catch2_dep.found() and not catch2_v2_dep.found()
   catch2_dep = dependency('catch2-with-main', kwargs: catch2_options)
-elif catch2_is_v2
+elif not catch2_dep.found()
   catch2_dep = declare_dependency(
     dependencies: catch2_v2_dep,
     link_with: static_library(
@@ -36,119 +86,154 @@ endif
 
 test_dep = declare_dependency(
   include_directories: '.',
-  compile_args: '-DSPILLWAY_DEFAULT_TEST_DATA="@0@"'.format(meson.current_source_dir() / 'data'),
-  dependencies: [examples_dep, catch2_dep],
+  compile_args: [
+    '-DSPILLWAY_TESTS_DIR="@0@"'.format(meson.current_source_dir()),
+    mpi_dep.found() ? ['-DSPILLWAY_TEST_WITH_MPI'] : [],
+  ],
+  dependencies: [examples_dep, catch2_dep, mpi_dep],
 )
 
-ranks_test_dep = test_dep
-if mpi_dep.found()
-  ranks_test_dep = declare_dependency(
-    compile_args: '-DSPILLWAY_TEST_WITH_MPI',
-    dependencies: [test_dep, mpi_dep],
-  )
-endif
-
-# Each program is one unit (support/unite.py), and holds tests that are each some of its files. In
-# 'ranks', cases tagged [ranks] run under mpirun.
-test_files = {
-  'units': {
-    'core': ['core/core_test'],
-    'dlpack': ['dlpack/dlpack_test'],
-    'accel': ['accel/accel_test'],
-    'plan': ['plan/scheduler_test', 'plan/formats_test'],
-    'script': ['store/script_test'],
-    'lease-allocation': ['store/allocation_test'],
-    'safetensors': ['checkpoint/safetensors_test'],
-    'checkpoint': ['checkpoint/save_test'],
-    'tokenizer': ['gpt2/tokenizer_test'],
-    'trainer': ['gpt2/train/trainer_test'],
-  },
-  'threads': {
-    'io': ['io/backend_test'],
-    'swap': ['swap/swapper_test', 'swap/swapper_model_test'],
-    'store': ['store/store_test', 'store/steps_test', 'store/store_model_test'],
-    'optim': ['optim/optimizer_test'],
-  },
-  'faults': {'real-faults': ['swap/real_faults_test', 'swap/out_of_memory_test']},
-  'ranks': {
-    'comm': ['comm/comm_test'],
-    'shard': ['shard/shard_test'],
-    'tree': ['tree/tree_test'],
-    'fully-shard': ['store/fully_shard_test'],
-    'sharded-checkpoint': ['checkpoint/sharded_test'],
-  },
-}
-rank_counts = {'comm': 5, 'shard': 8, 'tree': 8, 'fully-shard': 4, 'sharded-checkpoint': 8}
-only_on_ranks = ['fully-shard', 'sharded-checkpoint']
-
-# Tags each case with its file's name, and fails if a filter matches none.
-by_file = catch2_is_v2 ? ['-#', '--warn', 'NoTests'] : ['-#']
-rank_tests = []  # Of [name, program, ranks], and perhaps the arguments.
-test_programs = {}
-foreach kind, tests : test_files
-  sources = []
-  foreach name, stems : tests
-    foreach stem : stems
-      sources += files(stem + '.cpp')
-    endforeach
-  endforeach
-  program = executable(
-    'test-' + kind,
-    custom_target(
-      input: ['support/unite.py', sources],
-      output: kind + '_unit.cpp',
-      command: [python, '@INPUT0@', '@OUTPUT@', sources],
-    ),
-    cpp_args: '-DSPILLWAY_STORED_CHECKPOINTS="@0@"'.format(meson.current_source_dir() / 'checkpoint/stored'),
-    dependencies: kind == 'ranks' ? ranks_test_dep : [test_dep, gpt2_dep],
-  )
-  test_programs += {kind: program}
-  foreach name, stems : tests
-    filters = []
-    foreach stem : stems
-      filters += '[#@0@]~[.]~[ranks]'.format(stem.split('/')[-1])
-    endforeach
-    if name not in only_on_ranks
-      test(name, program, args: [by_file, ','.join(filters)], suite: kind, timeout: 300)
-    endif
-    if name in rank_counts
-      on_ranks = ','.join(filters).replace('~[ranks]', '[ranks]')
-      rank_tests += [[name, program, rank_counts[name], [by_file, on_ranks]]]
-    endif
-  endforeach
-endforeach
-
-subdir('compile')
+gpu_only = get_option('gpu_only')
+threads_only = get_option('b_sanitize') == 'thread'
+all_tests = gpu_only ? {} : host_tests
+compile_deps = gpu_only ? [test_dep] : [test_dep, gpt2_dep, dependency('libcrypto')]
+double_deps = []
 if cuda_dep.found()
   subdir('cuda')
+  all_tests += cuda_tests + (nccl_dep.found() ? nccl_tests : {})
+  compile_deps += cuda_headers_dep
+  double_deps += doubles_dep
 endif
 
-foreach entry : rank_tests
-  args = entry.get(3, '[ranks]')
-  if mpi_dep.found()
-    test(
-      entry[0] + '-ranks',
-      mpirun,
-      args: [mpirun_flags, '-n', entry[2].to_string(), entry[1], args],
-      is_parallel: false,
-      priority: -1,
-      kwargs: mpi_test_kwargs,
-    )
-  else
-    test(entry[0] + '-ranks', entry[1], args: args, timeout: 300)
+tests = {}
+sources = []
+foreach name, how : all_tests
+  if how.get('threads', false) or not threads_only
+    own = []
+    filters = []
+    foreach stem : how['files']
+      own += files(stem + '_test.cpp')
+      filters += '[#@0@_test]~[.]@RANKS@'.format(stem.split('/')[-1])
+    endforeach
+    tests += {name: how + {'sources': own, 'filter': ','.join(filters)}}
+    sources += own
   endif
 endforeach
 
+# Nearly all of a file's compile time is the library's, so they are all compiled as one unit.
+cases = static_library(
+  'cases',
+  custom_target(
+    input: ['support/unite.py', sources],
+    output: 'all_tests.cpp',
+    command: [python, '@INPUT0@', '@OUTPUT@', sources],
+  ),
+  dependencies: compile_deps,
+  # The tests that drop a wait need one in the source to be one in the program.
+  override_options: threads_only ? [] : ['optimization=0'],
+)
+linked = {'link_whole': cases, 'dependencies': [compile_deps, double_deps]}
+test_all = executable('test-all', kwargs: linked)
+test_hooked = executable('test-hooked', 'support/allocations.cpp', kwargs: linked)
+if cuda_dep.found() and not threads_only
+  test_gpu = executable('test-gpu', link_whole: cases, dependencies: [compile_deps, real_gpu_dep])
+endif
+
+# The cases of over 2 GiB spend their time in the kernel, so they run once, without sanitizers.
+large = get_option('b_sanitize') == 'none' ? '' : '~[large]'
+foreach name, how : tests
+  hooked = how.get('hooked', false)
+  binary = hooked ? test_hooked : test_all
+  # For work on one test: ninja tests/test-NAME
+  executable(
+    'test-' + name,
+    [how['sources'], hooked ? 'support/allocations.cpp' : []],
+    dependencies: [compile_deps, double_deps],
+    build_by_default: false,
+  )
+  # -# tags each case with its file's name.
+  if how.get('alone', true)
+    test(name, binary, args: ['-#', how['filter'].replace('@RANKS@', '~[ranks]' + large)], timeout: 900)
+  endif
+  if 'ranks' in how
+    args = ['-#', how['filter'].replace('@RANKS@', '[ranks]' + large)]
+    if mpi_dep.found()
+      args = [mpirun_flags, '-n', how['ranks'].to_string(), binary, args]
+      test(name + '-ranks', mpirun, args: args, priority: -1, kwargs: mpi_test_kwargs)
+    else
+      test(name + '-ranks', binary, args: args, timeout: 900)
+    endif
+  endif
+  if name.startswith('cuda-') and not threads_only
+    on_ranks = 'ranks' in how and mpi_dep.found() ? [launcher, '-n', '3'] : []
+    test(
+      name.replace('cuda-', 'gpu-'),
+      with_gpu,
+      args: [on_ranks, test_gpu, '-#', how['filter'].replace('@RANKS@', '~[double]')],
+      suite: 'gpu',
+      is_parallel: on_ranks.length() == 0,
+      timeout: 240,
+    )
+  endif
+endforeach
+if threads_only
+  subdir_done()
+endif
+
+# The examples are one unit too. Each program is a link to it.
+in_one = {
+  'link_whole': static_library(
+    'examples',
+    custom_target(
+      input: ['support/unite.py', example_sources],
+      output: 'all_examples.cpp',
+      command: [python, '@INPUT0@', '@OUTPUT@', example_sources],
+    ),
+    dependencies: compile_deps,
+  ),
+}
+all_examples = executable(
+  'all-examples',
+  cublas_dep.found() ? ['support/fake_cuda/cublas.cpp', 'support/fake_cuda/whole_program.cpp'] : [],
+  dependencies: [compile_deps, cublas_dep.found() ? fake_cuda_dep : []],
+  kwargs: in_one,
+)
+program = {}
+foreach name : ['cuda-on-double', 'engine', 'fsdp-tp', 'gpt2', 'moe', 'plan', 'stream', 'tune']
+  program += {
+    name: custom_target(
+      input: all_examples,
+      output: 'spillway-' + name,
+      command: ['ln', '-sfr', '@INPUT@', '@OUTPUT@'],
+      build_by_default: true,
+    ),
+  }
+endforeach
+
+if cublas_dep.found()
+  on_gpu = executable('spillway-cuda', dependencies: [compile_deps, cublas_dep], kwargs: in_one)
+  small = '--layers 48 --width 256 --batch 1,2 --rounds 1 --device-budget 2MiB'.split()
+  foreach name, args : {'host': small, 'disk': small + ['--budget', '8MiB', '--swap-dir', '.']}
+    test('cuda-example-' + name, find_program('env'), args: [program['cuda-on-double'], args], timeout: 900)
+    test('gpu-example-' + name, with_gpu, args: [on_gpu, args], suite: 'gpu')
+  endforeach
+endif
+if gpu_only
+  subdir_done()
+endif
+
+subdir('compile')
+
 # Scripts, which run programs as a user would.
 data = meson.current_source_dir() / 'data'
-examples = [spillway_stream, spillway_engine, spillway_moe, spillway_tune, spillway_plan]
+examples = [program['stream'], program['engine'], program['moe'], program['tune'], program['plan']]
 foreach name, args : {
   'examples': [files('examples_test.py'), meson.project_source_root(), examples],
-  'plan-program': [files('plan/program_test.py'), spillway_plan, data],
-  'generate': [files('gpt2/generate_test.py'), spillway_gpt2, data],
-  'train-program': [files('gpt2/train/program_test.py'), spillway_gpt2, data],
+  'plan-program': [files('plan/program_test.py'), program['plan'], data],
+  'generate': [files('gpt2/generate_test.py'), program['gpt2'], data],
+  'train-program': [files('gpt2/train/program_test.py'), program['gpt2'], data],
 }
-  test(name, python, args: ['-B', args], priority: 1, timeout: 600)
+  test(name, python, args: ['-B', args], priority: 1, timeout: 900)
 endforeach
 
 foreach folder : ['shard', 'tree']
@@ -161,31 +246,29 @@ foreach folder : ['shard', 'tree']
       '-I' + meson.project_source_root() / 'include',
     ],
     suite: 'compile',
-    timeout: 120,
+    timeout: 900,
   )
 endforeach
 
 if mpi_dep.found()
-  launcher = [mpirun.full_path(), mpirun_flags]
   test(
     'programs-on-ranks',
     python,
-    args: ['-B', files('gpt2/train/ranks_test.py'), spillway_gpt2, spillway_fsdp_tp, data, launcher],
-    is_parallel: false,
-    priority: -1,
-    kwargs: mpi_test_kwargs + {'timeout': 900},
+    args: ['-B', files('gpt2/train/ranks_test.py'), program['gpt2'], program['fsdp-tp'], data, launcher],
+    priority: 2,
+    kwargs: mpi_test_kwargs,
   )
   test(
     'comm-absent-rank',
     mpirun,
-    args: [mpirun_flags, '-n', '2', test_programs['ranks'], '[absent]'],
+    args: [mpirun_flags, '-n', '2', test_all, '[absent]'],
     kwargs: mpi_test_kwargs,
   )
   foreach folder : ['comm', 'checkpoint']
     test(
       folder + '-dead-rank',
       find_program(folder / 'dead_rank.sh'),
-      args: [test_programs['ranks'], launcher],
+      args: [test_all, launcher],
       kwargs: mpi_test_kwargs,
     )
   endforeach

@@ -15,7 +15,7 @@
 #include <spillway/accel/cuda_accelerator.hpp>
 #include <spillway/store/tensor_store.hpp>
 
-#include "common/arguments.hpp"
+#include "common/command_line.hpp"
 
 namespace {
 
@@ -25,18 +25,9 @@ using spillway::MemoryKind;
 using Buffer = CudaAccelerator::Buffer;
 using Store = spillway::TensorStore<CudaAccelerator>;
 
-constexpr const char* usage = R"(usage: spillway-cuda [options]
-Streams square float32 layers to the GPU, and checks the result against the resident run.
-The GPU needs room for both: the whole model and the device budget.
-
-  --layers N            (64)
-  --width N             of a layer (4096)
-  --batch N,N,...       one line for each (256,2048,8192)
-  --device-budget SIZE  (a quarter of the model)
-  --budget SIZE         of host memory (unlimited); a smaller one than the model needs --swap-dir
-  --swap-dir FOLDER
-  --rounds N            timings of each kind, interleaved (5)
-)";
+constexpr const char* description =
+    "Streams square float32 layers to the GPU, and checks the result against the resident run.\n"
+    "The GPU needs room for both: the whole model and the device budget.";
 
 void check(cublasStatus_t status) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
@@ -215,21 +206,30 @@ void compare(Store& store, const std::vector<Layer>& layers, Engine& engine, int
       bandwidth / 1e9, ratio, ratio <= 1.1 ? "met" : "missed");
 }
 
-void run(std::span<const std::string_view> words) {
-  const cli::Arguments arguments(words, {"--layers", "--width", "--batch", "--device-budget",
-                                         "--budget", "--swap-dir", "--rounds"});
-  const int count = arguments.number("--layers", 1, 64);
-  const int width = arguments.number("--width", 1, 4096);
-  const int rounds = arguments.number("--rounds", 1, 5);
-  const std::vector<int> batches =
-      arguments.has("--batch") ? arguments.numbers("--batch", 1) : std::vector{256, 2048, 8192};
-  const std::size_t model_bytes = DType::f32.bytes(spillway::Shape{count, width, width}.elements());
+void run(CLI::App& app, int argc, char** argv) {
+  int count = 64;
+  int width = 4096;
+  int rounds = 5;
+  std::vector<int> batches{256, 2048, 8192};
+  std::string swap_dir;
+  spillway::StoreOptions options{.budget = spillway::unlimited};
+  app.option_defaults()->always_capture_default();
+  app.add_option("--layers", count)->transform(cli::at_least(1));
+  app.add_option("--width", width, "of a layer")->transform(cli::at_least(1));
+  app.add_option("--batch", batches, "a line for each")
+      ->delimiter(',')
+      ->transform(cli::at_least(1));
+  app.add_option("--rounds", rounds, "timings of each kind")->transform(cli::at_least(1));
+  app.option_defaults()->always_capture_default(false);
+  app.add_option("--device-budget", options.device_budget, "(a quarter of the model)")
+      ->transform(cli::size());
+  app.add_option("--budget", options.budget, "of host memory (unlimited)")->transform(cli::size());
+  app.add_option("--swap-dir", swap_dir, "for what --budget leaves out")->check(cli::path());
+  app.parse(argc, argv);
 
-  spillway::StoreOptions options;
-  options.budget = arguments.has("--budget") ? arguments.bytes("--budget") : spillway::unlimited;
-  options.device_budget =
-      arguments.has("--device-budget") ? arguments.bytes("--device-budget") : model_bytes / 4;
-  if (arguments.has("--swap-dir")) options.swap_dirs = {arguments.text("--swap-dir")};
+  const std::size_t model_bytes = DType::f32.bytes(spillway::Shape{count, width, width}.elements());
+  if (app.count("--device-budget") == 0) options.device_budget = model_bytes / 4;
+  if (!swap_dir.empty()) options.swap_dirs = {swap_dir};
   Store store(options);
 
   std::vector<Layer> layers;
@@ -250,4 +250,6 @@ void run(std::span<const std::string_view> words) {
 
 }  // namespace
 
-int main(int argc, char** argv) { return cli::run(argc, argv, "spillway-cuda", usage, run); }
+int main(int argc, char** argv) {
+  return cli::run("spillway-cuda", description, [&](CLI::App& app) { run(app, argc, argv); });
+}

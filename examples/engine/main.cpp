@@ -95,6 +95,7 @@ int main(int argc, char** argv) try {
     std::printf("x[%zu] = %.0f\n", place, static_cast<double>(x[place]));
   }
   std::printf("peak %zu of %zu bytes\n", store.stats().peak_bytes, store.budget_bytes());
+  return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 1;

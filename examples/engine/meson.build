@@ -1,1 +1,2 @@
-spillway_engine = executable('spillway-engine', 'main.cpp', dependencies: spillway_dep)
+example_sources += files('main.cpp')
+executable('spillway-engine', 'main.cpp', dependencies: spillway_dep, kwargs: example)

@@ -14,7 +14,7 @@
 #include <spillway/optim/all_ranks.hpp>
 #include <spillway/store/fully_shard.hpp>
 
-#include "common/arguments.hpp"
+#include "common/command_line.hpp"
 
 namespace {
 
@@ -35,8 +35,8 @@ Matrix scattered(std::int64_t seed, const Box& box) {
       });
 }
 
-void train(const MpiComm& world, const cli::Arguments& arguments) {
-  const int tp = arguments.number("--tp", 1, 1);
+void train(const MpiComm& world, int tp, std::uint32_t last_step,
+           const std::filesystem::path& dir) {
   const DeviceMesh mesh(world, {world.size() / tp, tp}, {"dp", "tp"});
   const MpiComm& dp_comm = mesh.comm(0);
   const MpiComm& tp_comm = mesh.comm(1);
@@ -62,7 +62,6 @@ void train(const MpiComm& world, const cli::Arguments& arguments) {
   const TensorId up = add_weight("up", {width, hidden}, Shard{1});
   const TensorId down = add_weight("down", {hidden, width}, Shard{0});
 
-  const std::filesystem::path dir = arguments.text("--dir");
   if (!list_checkpoints(dir).complete.empty()) {
     const auto steps = load_sharded(world, store, dir, parts).optimizer_steps;
     if (!steps) throw std::runtime_error("the checkpoint has no step count; use another --dir");
@@ -76,7 +75,7 @@ void train(const MpiComm& world, const cli::Arguments& arguments) {
     store.accumulate(optimizer.gradient(weight),
                      {term.data(), DType::f32, {term.rows(), term.cols()}}, ReduceOp::sum);
   };
-  for (auto at = optimizer.steps(); at < arguments.number<std::uint32_t>("--steps", 0); ++at) {
+  for (auto at = optimizer.steps(); at < last_step; ++at) {
     auto step = store.step();
     auto w_up = store.read(up);
     auto w_down = store.read(down);
@@ -102,14 +101,16 @@ void train(const MpiComm& world, const cli::Arguments& arguments) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  constexpr const char* usage =
-      R"(usage: mpirun -n RANKS spillway-fsdp-tp [--tp N] --steps N --dir DIR
-Trains up to step N on a mesh of RANKS/tp x tp, from the checkpoint in DIR if there is one.
-)";
-  return cli::run(argc, argv, "spillway-fsdp-tp", usage, [](auto words) {
-    const cli::Arguments arguments(words, {"--tp", "--steps", "--dir"}, {});
+  return cli::run("spillway-fsdp-tp", "Trains an MLP under mpirun.", [&](CLI::App& app) {
+    int tp = 1;
+    std::uint32_t steps = 0;
+    std::string dir;
+    app.add_option("--tp", tp, "the mesh is RANKS/tp x tp")->transform(cli::at_least(1));
+    app.add_option("--steps", steps, "the last step")->transform(cli::at_least(0U))->required();
+    app.add_option("--dir", dir, "where it saves and resumes")->check(cli::path())->required();
+    app.parse(argc, argv);
     MPI_Init(nullptr, nullptr);
-    train(MpiComm(MPI_COMM_WORLD), arguments);
+    train(MpiComm(MPI_COMM_WORLD), tp, steps, dir);
     MPI_Finalize();  // Not after an error: it could wait for ever.
   });
 }

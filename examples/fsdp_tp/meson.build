@@ -1,3 +1,4 @@
 if mpi_dep.found()
-  spillway_fsdp_tp = executable('spillway-fsdp-tp', 'main.cpp', dependencies: [examples_dep, mpi_dep])
+  example_sources += files('main.cpp')
+  executable('spillway-fsdp-tp', 'main.cpp', dependencies: [examples_dep, mpi_dep], kwargs: example)
 endif

@@ -11,9 +11,6 @@ namespace gpt2 {
 
 using VectorOut = Eigen::Ref<Eigen::RowVectorXf>;
 
-/// out += a' b
-inline void add_transposed_product(Out out, In a, In b) { out.noalias() += a.transpose() * b; }
-
 inline void sum_rows(VectorOut out, In x) {
   out.setZero();
   for (Eigen::Index row = 0; row < x.rows(); ++row) out += x.row(row);

@@ -11,7 +11,8 @@
 #include <spillway/checkpoint/safetensors.hpp>
 #include <spillway/store/tensor_store.hpp>
 
-#include "common/arguments.hpp"
+#include "common/usage.hpp"
+#include "gpt2/options.hpp"
 
 namespace gpt2 {
 
@@ -26,26 +27,24 @@ inline constexpr std::array model_files{"config.json",
                                         "added_tokens.json"};
 
 /// From --budget and --swap-dir, which is created if it is missing.
-inline spillway::StoreOptions store_options(const cli::Arguments& arguments) {
-  spillway::StoreOptions options{.budget = arguments.bytes("--budget")};
+inline spillway::StoreOptions store_options(const CommonOptions& flags) {
+  spillway::StoreOptions options{.budget = flags.budget_bytes};
   if (options.budget < spillway::TensorStore<>::budget_for(0)) {
     throw cli::UsageError("--budget is " + spillway::format_bytes(options.budget) +
                           "; give it a unit, as in 64MiB");
   }
-  if (arguments.has("--swap-dir")) {
+  if (!flags.swap_dir.empty()) {
     std::error_code reported_by_the_store;
-    std::filesystem::create_directories(
-        options.swap_dirs.emplace_back(arguments.text("--swap-dir")), reported_by_the_store);
+    std::filesystem::create_directories(options.swap_dirs.emplace_back(flags.swap_dir),
+                                        reported_by_the_store);
   }
   return options;
 }
 
 /// From --backend.
-inline spillway::AutoIo io_backend(const cli::Arguments& arguments) {
-  const std::string name = arguments.text("--backend", "auto");
+inline spillway::AutoIo io_backend(const std::string& name) {
   if (name == "auto") return {};
   if (name == "threads") return spillway::AutoIo(spillway::ThreadPoolIo());
-  if (name != "io_uring") throw cli::UsageError("--backend is auto, io_uring or threads");
   spillway::AutoIo backend;
   if (backend.info().name != name) {
     const std::string why = backend.info().fallback;
@@ -54,24 +53,18 @@ inline spillway::AutoIo io_backend(const cli::Arguments& arguments) {
   return backend;
 }
 
-/// Attaches --model, once it is known that no output would replace a file that the command reads.
+/// Attaches --model. Returns `inputs` with the model's files added, which no output may replace.
 template <class Store>
-void attach_model(Store& store, const cli::Arguments& arguments) {
-  const std::filesystem::path model = arguments.text("--model");
-  std::vector<std::filesystem::path> inputs{arguments.text("--text", ""),
-                                            arguments.text("--batches", ""),
-                                            model / "model.safetensors.index.json"};
+std::vector<std::filesystem::path> attach_model(Store& store, const CommonOptions& flags,
+                                                std::vector<std::filesystem::path> inputs = {}) {
+  const std::filesystem::path model = flags.model;
+  inputs.push_back(model / "model.safetensors.index.json");
   for (const auto& file : spillway::attach_safetensors(store, model).files) {
     inputs.push_back(file.path);
   }
   for (const char* name : model_files) inputs.push_back(model / name);
-  for (const char* flag : {"--resume", "--save"}) {
-    if (!arguments.has(flag)) continue;
-    for (const char* part : {"/state", "/model"}) inputs.emplace_back(arguments.text(flag) + part);
-  }
-  for (const char* flag : {"--logits", "--timeline"}) {
-    if (arguments.has(flag)) arguments.output(flag, inputs);
-  }
+  cli::check_output("--timeline", flags.timeline, inputs);
+  return inputs;
 }
 
 /// The fields of --json that every command has.

@@ -19,27 +19,23 @@ namespace gpt2 {
 
 class Generation {
  public:
-  explicit Generation(std::span<const std::string_view> words)
-      : arguments_(words,
-                   {"--model", "--budget", "--swap-dir", "--prompt", "--ids", "--new-tokens",
-                    "--logits", "--backend", "--timeline"},
-                   {"--json"}),
-        new_tokens_(arguments_.number<int>("--new-tokens", 0)),
-        store_(store_options(arguments_), io_backend(arguments_)),
-        config_(read_config(arguments_.text("--model"))) {
+  explicit Generation(const GenerateOptions& flags)
+      : flags_(flags),
+        new_tokens_(flags.new_tokens),
+        store_(store_options(flags), io_backend(flags.backend)),
+        config_(read_config(flags.model)) {
     read_prompt();
-    attach_model(store_, arguments_);
+    cli::check_output("--logits", flags.logits, attach_model(store_, flags));
   }
 
   void run() {
     // The last new token is never fed back.
     Decoder decoder(store_, config_, std::ssize(prompt_) + std::max(new_tokens_ - 1, 0),
-                    std::ssize(prompt_), arguments_.has("--swap-dir"));
+                    std::ssize(prompt_), !flags_.swap_dir.empty());
     std::ofstream timeline;
-    if (arguments_.has("--timeline")) {
-      timeline.open(arguments_.text("--timeline"));
-      if (!timeline)
-        throw std::runtime_error("cannot write '" + arguments_.text("--timeline") + "'");
+    if (!flags_.timeline.empty()) {
+      timeline.open(flags_.timeline);
+      if (!timeline) throw std::runtime_error("cannot write '" + flags_.timeline + "'");
       store_.start_timeline();
     }
 
@@ -47,7 +43,7 @@ class Generation {
     for (const int id : prompt_) show(id);
     cli::Progress progress("generating");
     const bool text_shows_progress =
-        !arguments_.has("--json") && (::isatty(STDOUT_FILENO) != 0 || ::isatty(STDERR_FILENO) == 0);
+        !flags_.json && (::isatty(STDOUT_FILENO) != 0 || ::isatty(STDERR_FILENO) == 0);
     for (int count = 1; count <= new_tokens_; ++count) {
       ids_.push_back(next);
       show(next);
@@ -60,7 +56,7 @@ class Generation {
     progress.clear();
     if (timeline.is_open() &&
         !(timeline << spillway::to_chrome_trace(store_.stop_timeline())).flush()) {
-      throw std::runtime_error("cannot write '" + arguments_.text("--timeline") + "'");
+      throw std::runtime_error("cannot write '" + flags_.timeline + "'");
     }
     report();
   }
@@ -69,15 +65,13 @@ class Generation {
   using Store = spillway::TensorStore<>;
 
   void read_prompt() {
-    if (arguments_.has("--prompt") == arguments_.has("--ids")) {
+    if (flags_.prompt.has_value() != flags_.ids.empty()) {
       throw cli::UsageError("give either --prompt or --ids");
     }
-    const std::filesystem::path model = arguments_.text("--model");
-    if (arguments_.has("--prompt") || (!arguments_.has("--json") && Tokenizer::present_in(model))) {
-      tokenizer_.emplace(model);
+    if (flags_.prompt || (!flags_.json && Tokenizer::present_in(flags_.model))) {
+      tokenizer_.emplace(flags_.model);
     }
-    prompt_ = arguments_.has("--ids") ? arguments_.numbers<int>("--ids", 0)
-                                      : tokenizer_->encode(arguments_.text("--prompt"));
+    prompt_ = flags_.prompt ? tokenizer_->encode(*flags_.prompt) : flags_.ids;
     if (prompt_.empty()) throw cli::UsageError("--prompt is empty");
     if (const int id = *std::max_element(prompt_.begin(), prompt_.end());
         id >= config_.vocabulary) {
@@ -96,8 +90,8 @@ class Generation {
   int run_prompt(Decoder<Store>& decoder) {
     std::optional<FloatFile> file;
     LogitsSink sink;
-    if (arguments_.has("--logits")) {
-      file.emplace(arguments_.text("--logits"),
+    if (!flags_.logits.empty()) {
+      file.emplace(flags_.logits,
                    FloatFile::Listing{{"logits", {prompt_.size(), config_.vocabulary}}});
       sink = [&](std::int64_t position, std::int64_t token, In block) {
         for (Eigen::Index row = 0; row < block.rows(); ++row) {
@@ -121,7 +115,7 @@ class Generation {
   }
 
   void show(int id) const {
-    if (arguments_.has("--json")) return;
+    if (flags_.json) return;
     const std::string text = tokenizer_ ? tokenizer_->decode(id) : std::to_string(id) + " ";
     std::fwrite(text.data(), 1, text.size(), stdout);
     std::fflush(stdout);
@@ -131,7 +125,7 @@ class Generation {
     const spillway::StoreStats stats = store_.stats();
     nlohmann::ordered_json json = {{"ids", ids_}};
     json.update(json_report(stats, step_seconds_));
-    std::puts(arguments_.has("--json") ? json.dump().c_str() : "");
+    std::puts(flags_.json ? json.dump().c_str() : "");
     std::fflush(stdout);
     print_summary(stats, store_.budget_bytes());
     std::fprintf(stderr, "%zu prompt tokens in %.2f s", prompt_.size(), step_seconds_.front());
@@ -143,7 +137,7 @@ class Generation {
     std::fputc('\n', stderr);
   }
 
-  cli::Arguments arguments_;
+  GenerateOptions flags_;
   int new_tokens_;
   Store store_;
   Config config_;

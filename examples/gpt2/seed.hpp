@@ -5,7 +5,6 @@
 
 #include <spillway/accel/generator.hpp>
 
-#include "common/arguments.hpp"
 #include "gpt2/config.hpp"
 #include "gpt2/float_file.hpp"
 
@@ -55,8 +54,7 @@ inline void write_seeded_model(const std::filesystem::path& dir, const Config& c
   file.finish();
 }
 
-inline void seed_command(std::span<const std::string_view> words) {
-  const std::filesystem::path dir = cli::Arguments(words, {"--model"}).text("--model");
+inline void seed_command(const std::filesystem::path& dir) {
   if (std::filesystem::exists(dir / "model.safetensors") ||
       std::filesystem::exists(dir / "config.json")) {
     throw std::runtime_error("'" + dir.string() + "' already holds a model; choose another folder");

@@ -1,16 +1,15 @@
 // Text files as editors and shells save them.
 #pragma once
 
-#include <iconv.h>
+#include <unicode/ucnv.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <filesystem>
 #include <fstream>
-#include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include <spillway/core/error.hpp>
 
@@ -28,45 +27,40 @@ class TextFile {
     if (!in_) report_failure();
     read_more();
 
-    using namespace std::string_view_literals;
-    constexpr std::array<std::pair<std::string_view, const char*>, 5> marks{{
-        {"\xEF\xBB\xBF"sv, "UTF-8"},
-        {"\xFF\xFE\0\0"sv, "UTF-32LE"},
-        {"\0\0\xFE\xFF"sv, "UTF-32BE"},
-        {"\xFF\xFE"sv, "UTF-16LE"},
-        {"\xFE\xFF"sv, "UTF-16BE"},
-    }};
-    for (const auto& [mark, encoding] : marks) {
-      if (!raw_.starts_with(mark)) continue;
-      raw_.erase(0, mark.size());
-      encoding_ = encoding;
-      break;
-    }
-    iconv_t opened = ::iconv_open("UTF-8", encoding_.c_str());
-    if (reinterpret_cast<std::intptr_t>(opened) == -1) refuse("it is " + encoding_ + ", not UTF-8");
-    converter_.reset(opened);
+    UErrorCode status = U_ZERO_ERROR;
+    std::int32_t mark_bytes = 0;
+    const char* const marked = ucnv_detectUnicodeSignature(
+        raw_.data(), static_cast<std::int32_t>(raw_.size()), &mark_bytes, &status);
+    encoding_ = marked != nullptr ? marked : "UTF-8";
+    raw_.erase(0, static_cast<std::size_t>(mark_bytes));
+    from_.adoptInstead(ucnv_open(encoding_.c_str(), &status));
+    to_.adoptInstead(ucnv_open("UTF-8", &status));
+    ucnv_setToUCallBack(from_.getAlias(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr,
+                        &status);
+    if (U_FAILURE(status)) refuse("it is " + encoding_ + "; save it as UTF-8");
   }
+  TextFile(const TextFile&) = delete;
+  TextFile& operator=(const TextFile&) = delete;
 
   /// Appends the next piece to `text`. Returns false if there was none.
   bool append_to(std::string& text) {
-    if (raw_.empty()) return false;
-    std::string piece(2 * raw_.size(), '\0');
-    char* from = raw_.data();
+    if (ended_) return false;
+    ended_ = in_.eof();
+    std::string piece(4 * (raw_.size() + pivot_.size()), '\0');
+    const char* from = raw_.data();
     char* to = piece.data();
-    std::size_t unread = raw_.size();
-    std::size_t room = piece.size();
-    ::iconv(converter_.get(), &from, &unread, &to, &room);
-    const bool invalid = unread != 0 && (errno != EINVAL || in_.eof());
-    piece.resize(piece.size() - room);
-    raw_.erase(0, raw_.size() - unread);
+    UErrorCode status = U_ZERO_ERROR;
+    ucnv_convertEx(to_.getAlias(), from_.getAlias(), &to, to + piece.size(), &from,
+                   from + raw_.size(), pivot_.data(), &pivot_read_, &pivot_written_,
+                   pivot_.data() + pivot_.size(), /*reset=*/false, /*flush=*/ended_, &status);
 
-    for (const char c : piece) {
+    for (const char c : std::string_view(piece.data(), to)) {
       if (c == '\0') refuse(place() + " has a zero byte, so this is not text; save it as UTF-8");
       if (std::exchange(after_return_, c == '\r') && c == '\n') continue;
       text += c == '\r' ? '\n' : c;
       if (text.back() == '\n') ++line_;
     }
-    if (invalid) {
+    if (U_FAILURE(status)) {
       refuse(place() + " is not valid " + encoding_ +
              "; save it as UTF-8, or convert it with `iconv -f ITS_ENCODING -t UTF-8`");
     }
@@ -81,16 +75,11 @@ class TextFile {
  private:
   static constexpr std::size_t piece_bytes = 1 << 16;
 
-  struct Closer {
-    void operator()(iconv_t converter) const { ::iconv_close(converter); }
-  };
-
   void read_more() {
-    const std::size_t kept = raw_.size();
-    raw_.resize(kept + piece_bytes);
-    in_.read(raw_.data() + kept, piece_bytes);
+    raw_.resize(piece_bytes);
+    in_.read(raw_.data(), piece_bytes);
     if (in_.bad()) report_failure();
-    raw_.resize(kept + static_cast<std::size_t>(in_.gcount()));
+    raw_.resize(static_cast<std::size_t>(in_.gcount()));
   }
 
   [[noreturn]] void report_failure() const {
@@ -104,9 +93,14 @@ class TextFile {
 
   std::filesystem::path path_;
   std::ifstream in_;
-  std::string encoding_ = "UTF-8";
-  std::unique_ptr<std::remove_pointer_t<iconv_t>, Closer> converter_;
+  std::string encoding_;
+  icu::LocalUConverterPointer from_;
+  icu::LocalUConverterPointer to_;
+  std::array<UChar, 1024> pivot_{};  ///< ICU converts by way of UTF-16.
+  UChar* pivot_read_ = pivot_.data();
+  UChar* pivot_written_ = pivot_.data();
   std::string raw_;  ///< Read, and not yet converted.
+  bool ended_ = false;
   bool after_return_ = false;
   std::size_t line_ = 1;
 };

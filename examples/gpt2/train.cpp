@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <charconv>
 #include <cmath>
 #include <csignal>
 #include <cstdio>
@@ -44,13 +45,13 @@ void stop_on_signals() {
   std::signal(SIGXFSZ, SIG_IGN);  // The write fails instead, and says why.
 }
 
-spillway::AdamW adamw_from(const cli::Arguments& arguments) {
+spillway::AdamW adamw_from(const TrainOptions& flags) {
   spillway::AdamW rule;
-  rule.learning_rate = arguments.number("--lr", 0.0, rule.learning_rate);
-  rule.epsilon = arguments.number("--eps", 0.0, rule.epsilon);
-  rule.weight_decay = arguments.number("--weight-decay", 0.0, rule.weight_decay);
-  if (!arguments.has("--betas")) return rule;
-  const std::vector<double> betas = arguments.numbers("--betas", 0.0);
+  rule.learning_rate = flags.learning_rate.value_or(rule.learning_rate);
+  rule.epsilon = flags.epsilon.value_or(rule.epsilon);
+  rule.weight_decay = flags.weight_decay.value_or(rule.weight_decay);
+  const std::vector<double>& betas = flags.betas;
+  if (betas.empty()) return rule;
   if (betas.size() != 2 || betas[0] >= 1 || betas[1] >= 1) {
     throw cli::UsageError("--betas takes two numbers below 1, as in 0.9,0.999");
   }
@@ -59,41 +60,36 @@ spillway::AdamW adamw_from(const cli::Arguments& arguments) {
   return rule;
 }
 
-spillway::OptimizerOptions optimizer_options(const cli::Arguments& arguments) {
+spillway::OptimizerOptions optimizer_options(const TrainOptions& flags) {
   spillway::OptimizerOptions options;
-  if (const double clip = arguments.number("--clip", 0.0, 0.0); clip != 0) {
-    options.max_gradient_norm = clip;
-  }
-  if (arguments.has("--on-demand")) options.lookahead_tiles = 0;
+  if (flags.clip.value_or(0) != 0) options.max_gradient_norm = *flags.clip;
+  if (flags.on_demand) options.lookahead_tiles = 0;
   return options;
 }
 
-Sweep sweep_from(const cli::Arguments& arguments) {
-  const std::string name = arguments.text("--sweep", "overlapped");
+Sweep sweep_from(const std::string& name) {
   if (name == "after") return Sweep::after;
-  if (name == "alternating") return Sweep::alternating;
-  if (name == "overlapped") return Sweep::overlapped;
-  throw cli::UsageError("--sweep is overlapped, after or alternating");
+  return name == "alternating" ? Sweep::alternating : Sweep::overlapped;
 }
 
 /// With --text, only the shape of a step: how much to read depends on where a resumed run stands.
-Corpus corpus_from(const cli::Arguments& arguments, const Config& config) {
-  if (arguments.has("--text") == arguments.has("--batches")) {
+Corpus corpus_from(const TrainOptions& flags, const Config& config) {
+  if (flags.text.empty() == flags.batches.empty()) {
     throw cli::UsageError("give either --text or --batches");
   }
-  const bool listed = arguments.has("--batches");
-  Corpus corpus = listed ? read_batches(arguments.text("--batches"))
+  const bool listed = !flags.batches.empty();
+  Corpus corpus = listed ? read_batches(flags.batches)
                          : Corpus{{}, 4, std::clamp<std::int64_t>(config.positions, 2, 256)};
-  const auto take = [&](const std::string& flag, int least, std::int64_t& size) {
-    const std::int64_t given = arguments.number(flag, least, static_cast<int>(size));
+  const auto take = [&](const std::string& flag, std::optional<int> value, std::int64_t& size) {
+    const std::int64_t given = value ? *value : size;
     if (listed && given != size) {
       throw cli::UsageError(flag + " is " + std::to_string(given) + ", but --batches has " +
                             std::to_string(size) + "; leave it out");
     }
     size = given;
   };
-  take("--batch", 1, corpus.sequences);
-  take("--tokens", 2, corpus.tokens);
+  take("--batch", flags.batch, corpus.sequences);
+  take("--tokens", flags.tokens, corpus.tokens);
   if (corpus.tokens > config.positions) {
     throw std::runtime_error("sequences of " + std::to_string(corpus.tokens) +
                              " tokens do not fit in the model's " +
@@ -126,61 +122,59 @@ void copy_model_files(const fs::path& from, const fs::path& to) {
 
 class Training {
  public:
-  Training(const Ranks& ranks, std::span<const std::string_view> words)
+  Training(const Ranks& ranks, const TrainOptions& flags)
       : ranks_(ranks),
-        arguments_(words,
-                   {"--model", "--budget", "--swap-dir", "--text", "--batches", "--steps",
-                    "--batch", "--tokens", "--lr", "--betas", "--eps", "--weight-decay", "--clip",
-                    "--save", "--save-every", "--resume", "--sweep", "--backend", "--timeline"},
-                   {"--json", "--on-demand"}),
-        last_step_(arguments_.number<std::uint32_t>("--steps", 0)),
-        save_every_(arguments_.number<std::uint32_t>("--save-every", 1, 100)),
-        store_(store_options(arguments_), io_backend(arguments_),
+        flags_(flags),
+        store_(store_options(flags), io_backend(flags.backend),
                spillway::FullyShard(ranks, {.gather_bytes = gather_bytes, .shard_alone = false})),
-        optimizer_(store_, adamw_from(arguments_), optimizer_options(arguments_)),
-        config_(read_config(arguments_.text("--model"))),
-        corpus_(corpus_from(arguments_, config_)) {
-    attach_model(store_, arguments_);
+        optimizer_(store_, adamw_from(flags), optimizer_options(flags)),
+        config_(read_config(flags_.model)),
+        corpus_(corpus_from(flags, config_)) {
+    std::vector<fs::path> inputs{flags.text, flags.batches};
+    for (const fs::path run : {flags.resume, flags.save}) {
+      if (!run.empty()) inputs.insert(inputs.end(), {run / "state", run / "model"});
+    }
+    attach_model(store_, flags, inputs);
     trainer_.emplace(store_, optimizer_, config_,
                      TrainerOptions{.sequences = corpus_.sequences,
                                     .tokens = corpus_.tokens,
-                                    .can_spill = arguments_.has("--swap-dir"),
-                                    .planned = !arguments_.has("--on-demand"),
-                                    .sweep = sweep_from(arguments_),
+                                    .can_spill = !flags_.swap_dir.empty(),
+                                    .planned = !flags_.on_demand,
+                                    .sweep = sweep_from(flags.sweep),
                                     .rank = ranks.rank(),
                                     .ranks = ranks.size()});
-    if (arguments_.has("--resume")) resume();
-    if (arguments_.has("--text")) read_text();
+    if (!flags_.resume.empty()) resume();
+    if (!flags_.text.empty()) read_text();
     check_ids();
     if (resumed_data_ && *resumed_data_ != data_fingerprint()) {
       std::fprintf(stderr, "note: it was trained on other data than '%s'\n", data_path().c_str());
     }
-    if (arguments_.has("--save")) prepare_to_save();
+    if (!flags_.save.empty()) prepare_to_save();
   }
 
   void run() {
     std::ofstream timeline;
-    if (arguments_.has("--timeline") && ranks_.rank() == 0) {
-      timeline.open(arguments_.text("--timeline"));
-      if (!timeline) throw cannot_write("--timeline");
+    if (!flags_.timeline.empty() && ranks_.rank() == 0) {
+      timeline.open(flags_.timeline);
+      if (!timeline) throw cannot_write_timeline();
       store_.start_timeline();
     }
     cli::Progress progress("training");
-    progress.show(step_, last_step_);
-    while (step_ < last_step_ && store_.sum_over_ranks(interrupted ? 1 : 0) == 0) {
+    progress.show(step_, flags_.steps);
+    while (step_ < flags_.steps && store_.sum_over_ranks(interrupted ? 1 : 0) == 0) {
       take_step(progress);
-      if (step_ % save_every_ == 0 && step_ < last_step_ && arguments_.has("--save")) save_state();
+      if (step_ % flags_.save_every == 0 && step_ < flags_.steps && !flags_.save.empty())
+        save_state();
     }
     progress.clear();
     finish_updates();
     if (timeline.is_open() &&
         !(timeline << spillway::to_chrome_trace(store_.stop_timeline())).flush()) {
-      throw cannot_write("--timeline");
+      throw cannot_write_timeline();
     }
-    if (arguments_.has("--save")) {
+    if (!flags_.save.empty()) {
       save_state();
-      spillway::write_gathered_safetensors(ranks_, store_,
-                                           folder("--save", "model") / "model.safetensors",
+      spillway::write_gathered_safetensors(ranks_, store_, saved("model") / "model.safetensors",
                                            trainer_->parameters().all);
     }
     report();
@@ -194,12 +188,9 @@ class Training {
   /// Enough to gather several tiles ahead, and little enough that memory falls with the ranks.
   static constexpr std::size_t gather_bytes = 8 * tile_bytes;
 
-  fs::path folder(const std::string& flag, const char* name) const {
-    if (arguments_.text(flag).empty()) throw cli::UsageError(flag + " needs a folder");
-    return fs::path(arguments_.text(flag)) / name;
-  }
-  std::runtime_error cannot_write(const std::string& flag) const {
-    return std::runtime_error("cannot write '" + arguments_.text(flag) + "'");
+  fs::path saved(const char* name) const { return fs::path(flags_.save) / name; }
+  std::runtime_error cannot_write_timeline() const {
+    return std::runtime_error("cannot write '" + flags_.timeline + "'");
   }
 
   /// What a resumed run must repeat to give the bits of one that never stopped.
@@ -210,13 +201,11 @@ class Training {
     text << "--batch " << corpus_.sequences << " --tokens " << corpus_.tokens << " --lr "
          << rule.learning_rate << " --betas " << rule.beta1 << ',' << rule.beta2 << " --eps "
          << rule.epsilon << " --weight-decay " << rule.weight_decay << " --clip "
-         << arguments_.number("--clip", 0.0, 0.0);
+         << flags_.clip.value_or(0);
     return text.str();
   }
 
-  std::string data_path() const {
-    return arguments_.text(arguments_.has("--text") ? "--text" : "--batches");
-  }
+  std::string data_path() const { return flags_.text.empty() ? flags_.batches : flags_.text; }
   /// A hash of the file's size and the tokens used so far: the rest may not have been read.
   std::string data_fingerprint() const {
     std::error_code has_no_size;
@@ -228,7 +217,7 @@ class Training {
   }
 
   void resume() {
-    const fs::path dir = folder("--resume", "state");
+    const fs::path dir = fs::path(flags_.resume) / "state";
     for (const fs::path& path : spillway::list_checkpoints(dir).incomplete) {
       std::fprintf(stderr, "note: '%s' is incomplete, and is passed over\n", path.c_str());
     }
@@ -238,7 +227,7 @@ class Training {
         std::errc()) {
       throw std::runtime_error("'" + dir.string() + "' was not saved by this program");
     }
-    if (state.step > last_step_) {
+    if (state.step > flags_.steps) {
       throw std::runtime_error("--steps counts resumed steps too, and '" + dir.string() +
                                "' is already at step " + std::to_string(state.step));
     }
@@ -252,10 +241,10 @@ class Training {
   }
 
   void read_text() {
-    const fs::path model = arguments_.text("--model");
-    corpus_.ids = read_text_ids(arguments_.text("--text"), Tokenizer(model),
-                                static_cast<std::uint64_t>(corpus_.tokens),
-                                position_ + (last_step_ - step_) * corpus_.step_tokens());
+    const fs::path model = flags_.model;
+    corpus_.ids =
+        read_text_ids(flags_.text, Tokenizer(model), static_cast<std::uint64_t>(corpus_.tokens),
+                      position_ + (flags_.steps - step_) * corpus_.step_tokens());
   }
 
   void check_ids() const {
@@ -268,20 +257,19 @@ class Training {
 
   bool saves_where_it_resumes() const {
     std::error_code not_there;
-    return fs::equivalent(arguments_.text("--save", ""), arguments_.text("--resume", ""),
-                          not_there);
+    return fs::equivalent(flags_.save, flags_.resume, not_there);
   }
 
   /// Before any step, so that a folder which cannot be written costs no work.
   void prepare_to_save() const {
-    const bool taken = !spillway::list_checkpoints(folder("--save", "state")).complete.empty() ||
-                       fs::exists(folder("--save", "model") / "model.safetensors");
+    const bool taken = !spillway::list_checkpoints(saved("state")).complete.empty() ||
+                       fs::exists(saved("model") / "model.safetensors");
     if (taken && !saves_where_it_resumes()) {
       throw std::runtime_error(
-          "'" + arguments_.text("--save") +
+          "'" + flags_.save +
           "' holds an earlier run; continue it with --resume, or save elsewhere");
     }
-    if (ranks_.rank() == 0) copy_model_files(arguments_.text("--model"), folder("--save", "model"));
+    if (ranks_.rank() == 0) copy_model_files(flags_.model, saved("model"));
   }
 
   void take_step(cli::Progress& progress) {
@@ -306,7 +294,7 @@ class Training {
     std::array<char, 80> note{};
     std::snprintf(note.data(), note.size(), "loss %.4f, %.1f tokens/s", result.loss,
                   static_cast<double>(corpus_.step_tokens()) / step_seconds_.back());
-    progress.show(step_, last_step_, note.data());
+    progress.show(step_, flags_.steps, note.data());
   }
 
   /// An overlapped sweep leaves each step's update to the next, so the last has none to go with.
@@ -324,7 +312,7 @@ class Training {
           " is not finite, so it is not saved over earlier checkpoints; lower --lr, or set --clip");
     }
     finish_updates();
-    spillway::save_sharded(ranks_, store_, folder("--save", "state"), optimizer_,
+    spillway::save_sharded(ranks_, store_, saved("state"), optimizer_,
                            {.step = step_,
                             .metadata = {{"position", std::to_string(position_)},
                                          {"settings", settings()},
@@ -336,7 +324,7 @@ class Training {
   void report() const {
     const spillway::StoreStats stats = store_.stats();
     const auto peaks = spillway::gather_values(ranks_, stats.peak_bytes, "peak bytes");
-    if (arguments_.has("--json")) {
+    if (flags_.json) {
       nlohmann::ordered_json json = {{"losses", losses_}};
       json.update(json_report(stats, step_seconds_));
       json.update({{"gradient_norms", norms_},
@@ -361,15 +349,13 @@ class Training {
                    seconds, static_cast<double>(losses_.size() * corpus_.step_tokens()) / seconds,
                    double{losses_.back()});
     }
-    if (arguments_.has("--save")) {
-      std::fprintf(stderr, "saved step %zu in '%s'\n", step_, arguments_.text("--save").c_str());
+    if (!flags_.save.empty()) {
+      std::fprintf(stderr, "saved step %zu in '%s'\n", step_, flags_.save.c_str());
     }
   }
 
   Ranks ranks_;
-  cli::Arguments arguments_;
-  std::size_t last_step_;
-  std::size_t save_every_;
+  TrainOptions flags_;
   Store store_;
   Optimizer optimizer_;
   Config config_;
@@ -391,11 +377,11 @@ class Training {
 
 }  // namespace
 
-void train_command(std::span<const std::string_view> words) {
+void train_command(const std::function<TrainOptions()>& parse) {
   stop_on_signals();
   Ranks::run([&](const Ranks& ranks) {
     const OnlyRankZeroPrints quiet(ranks);
-    Training(ranks, words).run();
+    Training(ranks, parse()).run();
   });
 }
 

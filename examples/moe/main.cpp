@@ -6,19 +6,16 @@
 #include <random>
 #include <vector>
 
+#include <nlohmann/json.hpp>
+
 #include <spillway/core/eigen.hpp>
 #include <spillway/store/tensor_store.hpp>
 
-#include "common/arguments.hpp"
+#include "common/command_line.hpp"
 
 using namespace spillway;
 
 namespace {
-
-constexpr const char* usage = R"(usage: spillway-moe --swap-dir DIR [--tokens N] [--width N] [--lru]
-
---lru leaves out the hints and the steps, so that the store is a plain LRU cache.
-)";
 
 constexpr int layer_count = 8;
 constexpr int expert_count = 32;
@@ -28,14 +25,10 @@ struct Layer {
   std::vector<TensorId> experts;
 };
 
-void run(std::span<const std::string_view> words) {
-  const cli::Arguments arguments(words, {"--swap-dir", "--tokens", "--width"}, {"--lru"});
-  const bool lru = arguments.has("--lru");
-  const int tokens = arguments.number("--tokens", 1, 500);
-  const int width = arguments.number("--width", 64, 512);
+void run(const std::string& swap_dir, int tokens, int width, bool lru) {
   const std::size_t matrix_bytes = DType::f32.bytes(std::int64_t{width} * width);
-  TensorStore<> store({.budget = matrix_bytes * layer_count * (expert_count + 1) / 4,
-                       .swap_dirs = {arguments.text("--swap-dir")}});
+  TensorStore<> store(
+      {.budget = matrix_bytes * layer_count * (expert_count + 1) / 4, .swap_dirs = {swap_dir}});
 
   Generator random(1);
   const auto make = [&](const std::string& name) {
@@ -75,13 +68,26 @@ void run(std::span<const std::string_view> words) {
       x = sum.normalized();
     }
   }
-  std::printf(R"({"tokens_per_second": %.1f, "bytes_read_per_token": %.0f, "result": %.9g})"
-              "\n",
-              tokens / timer.seconds(),
-              static_cast<double>(store.stats().bytes_read - before.bytes_read) / tokens,
-              static_cast<double>(x.sum()));
+  const auto bytes_read = static_cast<double>(store.stats().bytes_read - before.bytes_read);
+  const nlohmann::json report = {{"tokens_per_second", tokens / timer.seconds()},
+                                 {"bytes_read_per_token", bytes_read / tokens},
+                                 {"result", x.sum()}};
+  std::puts(report.dump().c_str());
 }
 
 }  // namespace
 
-int main(int argc, char** argv) { return cli::run(argc, argv, "spillway-moe", usage, run); }
+int main(int argc, char** argv) {
+  return cli::run("spillway-moe", "Experts in a quarter of their size.", [&](CLI::App& app) {
+    std::string swap_dir;
+    int tokens = 500;
+    int width = 512;
+    bool lru = false;
+    app.add_option("--swap-dir", swap_dir)->check(cli::path())->required();
+    app.add_option("--tokens", tokens)->transform(cli::at_least(1));
+    app.add_option("--width", width)->transform(cli::at_least(64));
+    app.add_flag("--lru", lru, "leaves out the hints and the steps, for a plain LRU cache");
+    app.parse(argc, argv);
+    run(swap_dir, tokens, width, lru);
+  });
+}

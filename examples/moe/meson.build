@@ -1,1 +1,2 @@
-spillway_moe = executable('spillway-moe', 'main.cpp', dependencies: examples_dep)
+example_sources += files('main.cpp')
+executable('spillway-moe', 'main.cpp', dependencies: examples_dep, kwargs: example)

@@ -7,7 +7,7 @@
 #include <cstdio>
 #include <filesystem>
 #include <memory>
-#include <span>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -18,37 +18,26 @@
 #include <spillway/plan/json.hpp>
 #include <spillway/plan/prefetch_scheduler.hpp>
 
-#include "common/arguments.hpp"
+#include "common/command_line.hpp"
 #include "report.hpp"
 
 namespace {
 
 using namespace spillway;
 
-constexpr const char* usage = R"(usage: spillway-plan TRACE [options]
-
-Plans the step in TRACE (JSON, or - for standard input) and writes the plan to standard output.
-
-  --budget SIZE       such as 256MiB, 1.5G or unlimited (default: the trace's budget_bytes)
-  --strategy NAME     joint (default), deepcompile or demand
-  --timeline FILE     also write the predicted step in Chrome trace format, for Perfetto
-  --report FILE.html  also write a page with step time against budget, memory and stalls
-)";
+struct Flags {
+  std::string trace;
+  std::optional<std::uint64_t> budget_bytes;
+  std::string strategy = "joint";
+  std::string timeline;
+  std::string report;
+};
 
 Strategy parse_strategy(const std::string& name) {
   for (const auto& known : report::strategies) {
     if (name == known.name) return known.strategy;
   }
   throw cli::UsageError("there is no strategy '" + name + "'; use joint, deepcompile or demand");
-}
-
-const std::string& trace_path(const cli::Arguments& arguments) {
-  if (arguments.words().empty()) throw cli::UsageError("name a trace");
-  const std::string& path = arguments.words().front();
-  for (const char* option : {"--timeline", "--report"}) {
-    if (arguments.has(option)) arguments.output(option, {path});
-  }
-  return path;
 }
 
 [[noreturn]] void fail_on(const char* action, const std::string& path) {
@@ -90,11 +79,11 @@ void write_file(const std::string& path, std::string_view text) {
   write_all(OpenFile(std::fopen(path.c_str(), "wb")).get(), path, text);
 }
 
-void run(std::span<const std::string_view> words) {
-  const cli::Arguments arguments(words, {"--budget", "--strategy", "--timeline", "--report"}, {},
-                                 1);
-  const std::string& path = trace_path(arguments);
-  const Strategy strategy = parse_strategy(arguments.text("--strategy", "joint"));
+void run(const Flags& flags) {
+  const std::string& path = flags.trace;
+  cli::check_output("--timeline", flags.timeline, {path});
+  cli::check_output("--report", flags.report, {path});
+  const Strategy strategy = parse_strategy(flags.strategy);
   const Trace trace = read_trace(path);
   if (trace.link.empty()) {
     throw std::runtime_error(path +
@@ -102,22 +91,19 @@ void run(std::span<const std::string_view> words) {
   }
   const report::Scheduler scheduler({.strategy = strategy});
   const std::uint64_t least_bytes = scheduler.least_budget(trace);
-  if (!arguments.has("--budget") && trace.budget_bytes == 0) {
+  if (!flags.budget_bytes && trace.budget_bytes == 0) {
     throw cli::UsageError("the trace has no budget_bytes; give --budget, of at least " +
                           std::to_string(least_bytes));
   }
-  const std::uint64_t budget_bytes =
-      arguments.has("--budget") ? arguments.bytes("--budget") : trace.budget_bytes;
+  const std::uint64_t budget_bytes = flags.budget_bytes.value_or(trace.budget_bytes);
   const Plan plan = scheduler.plan(trace, budget_bytes);
 
-  if (arguments.has("--timeline")) {
-    write_file(arguments.text("--timeline"),
-               to_chrome_trace(scheduler.timeline(trace, plan), "predicted"));
+  if (!flags.timeline.empty()) {
+    write_file(flags.timeline, to_chrome_trace(scheduler.timeline(trace, plan), "predicted"));
   }
-  if (arguments.has("--report")) {
+  if (!flags.report.empty()) {
     const std::string title = std::filesystem::path(path).filename();
-    write_file(arguments.text("--report"),
-               report::page({title, trace, plan, budget_bytes, strategy}));
+    write_file(flags.report, report::page({title, trace, plan, budget_bytes, strategy}));
   }
   write_all(stdout, "the plan", to_json(plan));
   if (::isatty(STDERR_FILENO) != 0) {
@@ -129,4 +115,18 @@ void run(std::span<const std::string_view> words) {
 
 }  // namespace
 
-int main(int argc, char** argv) { return cli::run(argc, argv, "spillway-plan", usage, run); }
+int main(int argc, char** argv) {
+  return cli::run("spillway-plan", "Plans a step, and prints the plan.", [&](CLI::App& app) {
+    Flags flags;
+    app.add_option("TRACE", flags.trace, "a JSON trace, or - for standard input")->required();
+    app.add_option("--budget", flags.budget_bytes, "256MiB, say, or unlimited (the trace's own)")
+        ->transform(cli::size());
+    app.add_option("--strategy", flags.strategy, "joint (the default), deepcompile or demand");
+    app.add_option("--timeline", flags.timeline, "writes the predicted step, for Perfetto")
+        ->check(cli::path());
+    app.add_option("--report", flags.report, "writes a page on step time, memory and stalls")
+        ->check(cli::path());
+    app.parse(argc, argv);
+    run(flags);
+  });
+}

@@ -1,1 +1,2 @@
-spillway_plan = executable('spillway-plan', 'main.cpp', dependencies: examples_dep, install: true)
+example_sources += files('main.cpp')
+executable('spillway-plan', 'main.cpp', dependencies: examples_dep, kwargs: tool)

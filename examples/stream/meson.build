@@ -1,1 +1,2 @@
-spillway_stream = executable('spillway-stream', 'main.cpp', dependencies: examples_dep)
+example_sources += files('main.cpp')
+executable('spillway-stream', 'main.cpp', dependencies: examples_dep, kwargs: example)

@@ -8,7 +8,7 @@
 #include <spillway/plan/calibration.hpp>
 #include <spillway/swap/async_swapper.hpp>
 
-#include "common/arguments.hpp"
+#include "common/command_line.hpp"
 #include "common/progress.hpp"
 #include "tune/report.hpp"
 
@@ -16,11 +16,9 @@ using namespace spillway;
 
 namespace {
 
-constexpr const char* usage = R"(usage: spillway-tune DIR [--json] [--seconds N]
-
-Measures the drive under DIR for about N seconds (15 by default), with a private file of at most
-640 MiB, and prints the best IoOptions and the points of its link for a cost model.
-)";
+constexpr const char* description =
+    "Measures a drive with a private file of at most 640 MiB, and prints the best IoOptions and\n"
+    "the points of its link for a cost model.";
 
 double median(std::vector<double> values) {
   std::sort(values.begin(), values.end());
@@ -145,11 +143,14 @@ class Tuner {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return cli::run(argc, argv, "spillway-tune", usage, [](std::span<const std::string_view> words) {
-    const cli::Arguments arguments(words, {"--seconds"}, {"--json"}, 1);
-    if (arguments.words().empty()) throw cli::UsageError("name a folder on the drive");
-    const tune::Report report =
-        Tuner(arguments.words().front(), arguments.number("--seconds", 1.0, 15.0)).run();
-    (arguments.has("--json") ? tune::print_json : tune::print_text)(report);
+  return cli::run("spillway-tune", description, [&](CLI::App& app) {
+    std::string dir;
+    double seconds = 15;
+    bool json = false;
+    app.add_option("DIR", dir, "a folder on the drive")->required();
+    app.add_option("--seconds", seconds, "about how long (15)")->transform(cli::at_least(1.0));
+    app.add_flag("--json", json, "prints one JSON object");
+    app.parse(argc, argv);
+    (json ? tune::print_json : tune::print_text)(Tuner(dir, seconds).run());
   });
 }

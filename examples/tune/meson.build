@@ -1,1 +1,2 @@
-spillway_tune = executable('spillway-tune', 'main.cpp', dependencies: examples_dep, install: true)
+example_sources += files('main.cpp')
+executable('spillway-tune', 'main.cpp', dependencies: examples_dep, kwargs: tool)

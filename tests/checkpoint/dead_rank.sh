@@ -7,8 +7,7 @@ scratch=$(mktemp -d "$PWD/spillway-test-XXXXXX") || exit 1
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch" || exit 1
 
-if "$@" -n 3 "$program" '[dies-in-save]'; then
-  echo "the job should have failed"
-  exit 1
-fi
+output=$("$@" -n 3 "$program" '[dies-in-save]' 2>&1) && echo "the job should have failed" && exit 1
+echo "$output"
+echo "$output" | grep -q 'this rank dies now' || exit 1
 "$@" -n 2 "$program" '[after-death]'

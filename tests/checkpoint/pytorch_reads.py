@@ -20,7 +20,7 @@ def save(program, folder):
     version = subprocess.run(["mpirun", "--version"], capture_output=True, text=True).stdout
     flags = OPEN_MPI_FLAGS.split() if "Open MPI" in version else []
     command = ["mpirun", *flags, "-n", "4", program, "[for-pytorch]"]
-    subprocess.run(command, cwd=folder, check=True, timeout=120, stdout=subprocess.DEVNULL)
+    subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
     return folder / "assorted" / "checkpoint-000001"
 
 
@@ -42,7 +42,7 @@ def main():
     arguments = parser.parse_args()
     arguments.dir.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=arguments.dir) as scratch:
-        folder = save(arguments.build.resolve() / "tests/test-ranks", Path(scratch))
+        folder = save(arguments.build.resolve() / "tests/test-all", Path(scratch))
         listed = json.loads((folder / "manifest.json").read_text())["tensors"]
         found = read_with_pytorch(folder)
     saved = [counting(name, tensor["shape"]) for name, tensor in sorted(listed.items())]

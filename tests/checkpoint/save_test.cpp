@@ -337,7 +337,7 @@ TEST_CASE("a later format is refused by its version") {
 }
 
 TEST_CASE("the stored checkpoint of version 1 loads, and is still what a save writes") {
-  const fs::path stored = fs::path(SPILLWAY_STORED_CHECKPOINTS) / "version-1";
+  const fs::path stored = fs::path(SPILLWAY_TESTS_DIR "/checkpoint/stored") / "version-1";
   CHECK(Model().load(stored) == 3);
   const TempDir dir;
   const fs::path fresh = Model().save(dir.path(), 3);

@@ -357,7 +357,7 @@ TEST_CASE("A save that fails on one rank fails on all, and leaves the last one",
 // These two are run by dead_rank.sh, one after the other.
 TEST_CASE("A rank dies in the middle of a save", "[.][dies-in-save]") {
   save_counting("series", {6, 3}, 1);
-  const FailingDisk disk{{}, world().rank() == 1 ? 1 : -1, [] { std::raise(SIGKILL); }};
+  const FailingDisk disk{{}, world().rank() == 1 ? 1 : -1, die};
   save_counting("series", {6, 3}, 2, disk);
 }
 TEST_CASE("The checkpoint from before the death loads", "[.][after-death]") {

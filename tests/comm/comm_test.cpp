@@ -1,6 +1,5 @@
 #include <sys/mman.h>
 
-#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
@@ -84,8 +83,7 @@ TEST_CASE("MpiComm adds in rank order, and rounds 16-bit floats once", "[ranks]"
   CHECK(half[0].to_float() == 60000);
 }
 
-TEST_CASE("MpiComm moves more than 2 GiB in one call", "[ranks]") {
-  if (under_tsan) return report_skip_once("2 GiB messages: their shadow memory is too large");
+TEST_CASE("MpiComm moves more than 2 GiB in one call", "[ranks][large]") {
   const auto comm = first_ranks(2);
   if (!comm) return;
   constexpr std::size_t size = 2_GiB + 4099;
@@ -206,12 +204,12 @@ TEST_CASE("A rank dies inside a collective", "[.][dies]") {
   world().wait(world().barrier());
   const auto error = error_of([&] {
     const CommTicket ticket = comm.all_reduce({.bytes = bytes_of(values)});
-    if (comm.rank() == 1) std::raise(SIGKILL);
+    if (comm.rank() == 1) die();
     comm.wait(ticket);
   });
   if (error && error->code() == Errc::communication) std::printf("survivor: %s\n", error->what());
   std::fflush(stdout);
-  std::_Exit(1);
+  std::_Exit(0);
 }
 
 #endif

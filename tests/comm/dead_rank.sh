@@ -4,10 +4,9 @@
 program=$1
 shift
 
-if "$@" -n 3 "$program" '[dies]'; then
-  echo "the job should have failed"
-  exit 1
-fi
+output=$("$@" -n 3 "$program" '[dies]' 2>&1) && echo "the job should have failed" && exit 1
+echo "$output"
+echo "$output" | grep -q 'this rank dies now' || exit 1
 
 # Where the launcher lets the others live, each must get an error of its own.
 if ! "$@" --help all 2>&1 | grep -q enable-recovery; then
@@ -16,4 +15,4 @@ if ! "$@" --help all 2>&1 | grep -q enable-recovery; then
 fi
 output=$("$@" --enable-recovery -n 3 "$program" '[dies]' 2>&1)
 echo "$output"
-[ "$(echo "$output" | grep -c 'survivor: ')" -eq 2 ]
+echo "$output" | grep -q 'this rank dies now' && [ "$(echo "$output" | grep -c 'survivor: ')" -eq 2 ]

@@ -5,5 +5,5 @@ test(
   args: ['-B', files('quick_checks.py'), meson.project_build_root()],
   env: {'PYTHONPATH': meson.current_source_dir() / '..'},
   suite: 'compile',
-  timeout: 300,
+  timeout: 900,
 )

@@ -5,11 +5,12 @@ import sys
 
 from compile.alone import closure
 from compile.include_graph import INCLUDE, ROOT, UMBRELLA, headers, needs, own_includes
+from compile.macros import check_macros
 from compile.toolchain import OPTIONAL, Toolchain
 from support.checks import Skipped, expect, run, run_checks
 
 HERE = ROOT / "tests/compile"
-LAYERS = "core accel io comm plan swap shard tree store optim checkpoint spillway.hpp".split()  # noqa: SIM905
+LAYERS = "version.hpp core accel io comm plan swap shard tree store optim checkpoint spillway.hpp".split()  # noqa: SIM905
 
 
 def layers(_):
@@ -30,6 +31,16 @@ def umbrella(_):
     absent = sorted(header for header in public - reached if not needs(header) & set(OPTIONAL))
     expect(not absent, f"add to {UMBRELLA}, or move into detail/: {absent}")
     expect(not needs(UMBRELLA) & set(OPTIONAL), f"{UMBRELLA} needs {sorted(needs(UMBRELLA))}")
+
+
+def requirements(_):
+    """Whichever header comes first, version.hpp checks the compiler before any code."""
+    for header in headers():
+        expect("spillway/version.hpp" in closure(header), f"{header} must include version.hpp")
+
+
+def macros(tools):
+    check_macros(tools)
 
 
 def light_headers(tools):
@@ -65,5 +76,5 @@ def misuse(tools):
 
 
 if __name__ == "__main__":
-    checks = [misuse, arithmetic, vtables, light_headers, layers, umbrella]
+    checks = [misuse, arithmetic, vtables, light_headers, macros, layers, umbrella, requirements]
     run_checks(checks, sys.argv[2:], Toolchain(sys.argv[1]))

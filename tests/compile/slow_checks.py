@@ -15,30 +15,20 @@ CLANG = "clang++-19"
 
 
 def alone(tools, folder):
-    compile_each(tools.headers, [CLANG, *tools.flags], folder)
+    """The examples too, since the tests build them as one unit. `./dev real-model` builds GPT-2's."""
+    examples = sorted(ROOT.glob("examples/*/*.cpp"))
+    examples = [path for path in examples if tools.builds(path) and path.parent.name != "gpt2"]
+    flags = [*tools.flags, f"-I{ROOT / 'examples'}"]
+    compile_each(tools.headers + [str(path) for path in examples], [CLANG, *flags], folder)
 
 
 def two_units(tools, folder):
-    """One has every header, and the other the single header with every part."""
+    """The single header with every part, linked twice, so that what is not inline clashes."""
     run(sys.executable, HERE / "single_header.py", folder / "spillway.hpp")
-    (folder / "each.cpp").write_text("".join(f"#include <{name}>\n" for name in tools.headers))
     (folder / "one.cpp").write_text('#include "spillway.hpp"\n')
+    run(CLANG, *tools.flags, "-c", "-fPIC", "one.cpp", cwd=folder)
     # As a shared library, so that CUDA, NCCL and MPI need not be linked.
-    run(
-        *tools.cxx,
-        *tools.flags,
-        "-shared",
-        "-fPIC",
-        "each.cpp",
-        "one.cpp",
-        "-o",
-        "both",
-        cwd=folder,
-    )
-
-
-def policies(tools, _):
-    run(CLANG, *tools.flags, "-fsyntax-only", HERE / "policies.cpp")
+    run(CLANG, "-shared", "one.o", "one.o", "-o", "both", cwd=folder)
 
 
 def manual(tools, folder):
@@ -57,4 +47,4 @@ if __name__ == "__main__":
     if toolchain.missing:
         print(f"SKIPPED: what needs {', '.join(sorted(toolchain.missing))}, which this build lacks")
     with tempfile.TemporaryDirectory(dir=toolchain.build) as scratch:
-        run_checks([two_units, policies, manual, alone], sys.argv[2:], toolchain, Path(scratch))
+        run_checks([alone, manual, two_units], sys.argv[2:], toolchain, Path(scratch))

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
+#include <cstring>
 #include <vector>
 
 #include <spillway/spillway.hpp>
@@ -70,9 +71,9 @@ extern std::vector<GatherBuffer> on_device;
 }  // namespace gpu_page
 #endif
 
-namespace getting_started_page {
+namespace embedding_page {
 extern DLManagedTensor* theirs;
 void give_to_framework(DLManagedTensor* tensor);
-}  // namespace getting_started_page
+}  // namespace embedding_page
 
 }  // namespace manual

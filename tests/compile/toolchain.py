@@ -1,6 +1,7 @@
 """How a configured build finds the dependencies, for checks that call a compiler themselves."""
 
 import json
+import re
 import shlex
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +20,7 @@ OPTIONAL = {
 class Toolchain:
     def __init__(self, build):
         self.build = Path(build).resolve()
-        entries = json.loads((self.build / "compile_commands.json").read_text())
+        self.entries = entries = json.loads((self.build / "compile_commands.json").read_text())
         command = next(entry["command"] for entry in entries if entry["file"].endswith(".cpp"))
         self.cxx = [word for word in shlex.split(command.split(" -I")[0]) if "ccache" not in word]
         folders = {}
@@ -37,6 +38,19 @@ class Toolchain:
         self.base_flags += [
             f"-isystem{folder}" for folder in others if folder != Path("/usr/include")
         ]
+
+    def command_for(self, name):
+        """The compiler and the flags of the source file of that name."""
+        command = next(entry["command"] for entry in self.entries if entry["file"].endswith(name))
+        return shlex.split(command.partition(" -MD ")[0])
+
+    def builds(self, source):
+        return any((self.build / entry["file"]).resolve() == source for entry in self.entries)
+
+    def sources_of(self, unit):
+        """The files that unite.py has joined."""
+        text = (self.build / "tests" / unit).read_text()
+        return [Path(name) for name in re.findall(r'#include "(.*\.cpp)"', text)]
 
     @cached_property
     def missing(self):

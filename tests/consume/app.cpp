@@ -29,7 +29,7 @@ int main([[maybe_unused]] int argc, char** argv) try {
     const auto step = store.step();
     for (const auto layer : layers) {
       const auto lease = store.read(layer);
-      sum += lease.view().as<float>().back();
+      sum += static_cast<double>(lease.view().as<float>().back());
     }
   }
   const auto stats = store.stats();

@@ -25,4 +25,5 @@ copy eigen . Eigen/Core Eigen
 copy nlohmann_json include nlohmann/json.hpp nlohmann
 copy range-v3 include range/v3/version.hpp range meta concepts std
 copy hana include boost/hana/version.hpp boost/hana boost/hana.hpp
+copy cli11 include CLI/CLI.hpp CLI
 copy dlpack include dlpack/dlpack.h dlpack

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import tempfile
@@ -26,6 +27,7 @@ class Outside:
         self.folder = folder
         self.repo = folder / "repo"
         names = ["include", "examples", "subprojects", "tests", "meson.build", "meson_options.txt"]
+        names += ["LICENSE"]
         self.repo.mkdir()
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         run(*git, "init", "-q", "-b", "main", self.repo)
@@ -53,17 +55,25 @@ class Outside:
         shutil.rmtree(source)
 
     def project(self, template=None):
-        """A new folder with the user's program in it."""
+        """A new folder with the user's programs in it."""
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         if template:
             shutil.copytree(HERE / template, folder, dirs_exist_ok=True)
-        shutil.copy(HERE / "app.cpp", folder)
+        for name in "app.cpp", "tiny.cpp":
+            shutil.copy(HERE / name, folder)
         return folder
 
 
 def pkg_config(prefix, *words):
     path = os.pathsep.join([str(prefix / "lib/pkgconfig"), os.environ.get("PKG_CONFIG_PATH", "")])
     return shlex.split(run("pkg-config", *words, PKG_CONFIG_PATH=path))
+
+
+def check_tiny(program, liburing=True):
+    """Runs a build of tiny.cpp."""
+    version = re.search(r" version: '(.*)'", (ROOT / "meson.build").read_text())[1]
+    wanted = f"{version} {'with' if liburing else 'without'} liburing, 2d06800538d394c2\n"
+    expect(run(program) == wanted, f"{program} printed {run(program)}, not {wanted}")
 
 
 def check_app(program, full, liburing):

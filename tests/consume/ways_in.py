@@ -8,16 +8,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from consume.outside import CXX, HERE, ROOT, Outside, check_app, files_under, pkg_config
-from support.checks import Skipped, expect, run, run_checks
+from consume import guest
+from consume.outside import CXX, ROOT, Outside, check_app, check_tiny, files_under, pkg_config
+from support.checks import Failure, Skipped, expect, run, run_checks
 
 HEAVY = "eigen", "boost", "hana", "range-v3", "nlohmann", "dlpack", "cuda", "mpi"
 
 
 def include_path(outside):
     folder = outside.project()
-    run(*CXX, "-I", outside.repo / "include", "app.cpp", "-o", "app", cwd=folder)
-    check_app(folder / "app", full=False, liburing=False)
+    run(*CXX, "-I", outside.repo / "include", "tiny.cpp", "-o", "app", cwd=folder)
+    check_tiny(folder / "app", liburing=False)
 
 
 def as_subproject(outside, *options):
@@ -41,29 +42,30 @@ def subproject(outside):
     run("meson", "install", "-C", "build", "--destdir", folder / "root", cwd=folder)
     installed = files_under(folder / "root")
     expect(len(installed) == 1, f"it installs more than the program: {installed}")
-    check_app(folder / "root" / installed[0], full=False, liburing=True)
+    check_tiny(folder / "root" / installed[0])
 
 
 def subproject_full(outside):
-    """It finds every header. Other checks build the same program."""
     folder, _ = as_subproject(outside, "-Dfull=true")
     (entry,) = json.loads((folder / "build/compile_commands.json").read_text())
     run(*shlex.split(entry["command"]), "-E", cwd=entry["directory"])
 
 
-def with_pkg_config(outside, prefix, *options, liburing=True):
+def with_pkg_config(outside, prefix, source, *options):
     folder = outside.project()
     # Others' warnings are not ours.
     flags = pkg_config(prefix, "--cflags", "--libs", "spillway-full")
     flags = [f"-isystem{f[2:]}" if "eigen" in f or "bundled" in f else f for f in flags]
-    run(*CXX, "-DFULL", *options, "app.cpp", "-o", "app", *flags, cwd=folder)
-    check_app(folder / "app", full=True, liburing=liburing)
+    run(*CXX, "-DFULL", *options, source, "-o", "app", *flags, cwd=folder)
+    return folder / "app"
 
 
 def installed_pkg_config(outside):
     flags = pkg_config(outside.prefix, "--cflags", "--libs", "spillway")
     expect(not any("eigen" in flag or "xxhash" in flag for flag in flags), f"too much: {flags}")
-    with_pkg_config(outside, outside.prefix)
+    check_tiny(with_pkg_config(outside, outside.prefix, "tiny.cpp"))
+    licence = outside.prefix / "share/licenses/spillway/LICENSE"
+    expect(licence.exists(), "the licence is not installed")
 
 
 def installed_cmake(outside):
@@ -76,10 +78,30 @@ def installed_cmake(outside):
     run(*cmake, "-B", "build", "-DFULL=ON", cwd=folder)
     log = run("cmake", "--build", "build", "--verbose", cwd=folder)
     expect(f"{moved}/include" in log, f"the package cannot be moved:\n{log}")
-    check_app(folder / "build/app", full=True, liburing=True)
+    check_tiny(folder / "build/app")
+
+
+def cmake_from_source(outside):
+    folder = outside.project("cmake")
+    cmake = "cmake", "-G", "Ninja", "-B", "build"
+    run(*cmake, f"-DREPOSITORY={outside.repo}", "-DFULL=ON", cwd=folder)
+    run("cmake", "--build", "build", cwd=folder)
+    check_tiny(folder / "build/app")
+    # Without Eigen, the store is there, and only a use of spillway::full is an error.
+    lacking = f"-DSOURCE={outside.repo}", "-DREPOSITORY=", "-DSPILLWAY_LIBURING=OFF"
+    lacking += "-Uspillway_Eigen_Core_DIR", "-DCMAKE_IGNORE_PATH=/usr/include/eigen3"
+    run(*cmake, *lacking, "-DFULL=OFF", cwd=folder)
+    run("cmake", "--build", "build", cwd=folder)
+    check_tiny(folder / "build/app", liburing=False)
+    try:
+        said = run(*cmake, "-DFULL=ON", cwd=folder)
+    except Failure as failure:
+        said = str(failure)
+    expect("cannot_find_Eigen_Core" in said, said)
 
 
 def single_header(outside):
+    """The one build of the whole of app.cpp."""
     folder = outside.project()
     shutil.copy(outside.prefix / "include/spillway.hpp", folder)
     build = *CXX, "-I.", "-DSINGLE_HEADER", "app.cpp"
@@ -90,33 +112,6 @@ def single_header(outside):
     macros = "-DFULL", "-DSPILLWAY_FULL", "-DSPILLWAY_WITH_LIBURING"
     run(*build, *macros, *eigen, "-o", "app", "-luring", cwd=folder)
     check_app(folder / "app", full=True, liburing=True)
-
-
-def share_one_store(outside, host_words, *variants):
-    folder = outside.project()
-    run(*CXX, *host_words, HERE / "plugin_host.cpp", "-o", "host", "-rdynamic", "-ldl", cwd=folder)
-    for words in variants:
-        flags = "-I", outside.repo / "include", "-fPIC", "-shared", *words
-        run(*CXX, *flags, HERE / "plugin.cpp", "-o", "first.so", cwd=folder)
-        shutil.copy(folder / "first.so", folder / "second.so")
-        for scope in "local", "global":
-            printed = run("./host", scope, ".", "./first.so", "./second.so", cwd=folder)
-            expect(printed == "shared one store\n", printed)
-
-
-def shared_libraries(outside):
-    share_one_store(outside, [], ["-fvisibility=default"], ["-fvisibility=hidden"])
-
-
-def shared_libraries_on_device(outside):
-    """On the double of the CUDA runtime, which the host program holds."""
-    headers = Path(os.environ.get("CUDA_PATH", "/usr/local/cuda"), "include")
-    if not (headers / "cuda_runtime_api.h").exists():
-        raise Skipped(f"there is no CUDA toolkit in {headers.parent}; set CUDA_PATH")
-    flags = ["-DON_DEVICE", "-isystem", headers, "-I", ROOT / "tests", "-I", ROOT / "include"]
-    parts = "control", "memory", "queues", "api_memory", "api_streams"
-    double = [f"-include{ROOT}/tests/support/fake_cuda/{part}.cpp" for part in parts]
-    share_one_store(outside, [*flags, *double, "-w"], [*flags, "-fvisibility=hidden"])
 
 
 def without_options(outside):
@@ -142,7 +137,8 @@ def wraps(outside):
     run("meson", "setup", "build", f"--prefix={folder}", "--libdir=lib", *options, cwd=source)
     run("meson", "install", "-C", "build", cwd=source)
     used = folder / "used"
-    with_pkg_config(outside, folder, "-MD", "-MF", used, liburing=False)
+    program = with_pkg_config(outside, folder, "app.cpp", "-MD", "-MF", used)
+    check_app(program, full=True, liburing=False)
     for header in "xxhash.h", "Eigen/Core", "nlohmann/json.hpp", "range/v3/", "dlpack/dlpack.h":
         expect(f"spillway-bundled/{header}" in used.read_text(), f"{header} is not the wrap's")
 
@@ -167,8 +163,7 @@ def dlpack_peers(outside):
 
 
 if __name__ == "__main__":
-    checks = [shared_libraries, single_header, installed_cmake, installed_pkg_config, wraps]
-    checks += [shared_libraries_on_device]
-    checks += [subproject, include_path, dlpack_peers, without_options, subproject_full]
+    checks = [single_header, *guest.CHECKS, cmake_from_source, installed_cmake, wraps, subproject]
+    checks += [installed_pkg_config, include_path, dlpack_peers, without_options, subproject_full]
     with tempfile.TemporaryDirectory(prefix="spillway-consume-") as scratch:
         run_checks(checks, sys.argv[1:], Outside(Path(scratch)))

@@ -19,14 +19,11 @@ carry() {
 }
 
 prepare() {
-  meson subprojects download xxhash eigen nlohmann_json range-v3 hana dlpack catch2 pcre2 && return
+  meson subprojects download xxhash eigen nlohmann_json range-v3 hana dlpack catch2 cli11 && return
   echo "Not everything could be downloaded, so this machine's installed packages are copied."
   tests/consume/copy_system_headers.sh
   compgen -G 'subprojects/Catch2-*' >/dev/null ||
     carry catch2 '' "$(pkg-config --variable=includedir catch2)/catch2"
-  compgen -G 'subprojects/pcre2-*' >/dev/null ||
-    carry libpcre2-8 -lpcre2-8 "$(pkg-config --variable=includedir libpcre2-8)/pcre2.h" \
-      "$(pkg-config --variable=libdir libpcre2-8)/libpcre2-8.a"
 }
 
 case ${1:-} in
@@ -44,12 +41,12 @@ build='build-gpu'
 export PATH=$PATH:/usr/local/cuda/bin
 [[ -d $carried ]] && export PKG_CONFIG_PATH=${PKG_CONFIG_PATH:+$PKG_CONFIG_PATH:}$carried
 [[ -f $build/build.ninja ]] && set -- --reconfigure "$@"
-meson setup "$build" --wrap-mode=nodownload -Dcuda=enabled "$@"
+meson setup "$build" --wrap-mode=nodownload -Dcuda=enabled -Dgpu_only=true -Dexamples=false "$@"
 
 # meson builds only what the suite runs, and that includes the benchmark.
 status=0
 meson test -C "$build" --suite gpu --print-errorlogs || status=$?
 benchmark=0
-timeout 180 "$build/tests/cuda/with-gpu" "$build/examples/cuda/spillway-cuda" || benchmark=$?
+timeout 180 "$build/tests/cuda/with-gpu" "$build/tests/spillway-cuda" || benchmark=$?
 echo "Finished in $SECONDS s."
 exit $((status != 0 ? status : benchmark))

@@ -111,10 +111,10 @@ class CommandLine(unittest.TestCase):
     def test_mistakes_are_named(self):
         self.assert_refused(run(self.trace, "--budget", 299), 1, "op 1 ('g')", "300 bytes")
         self.assert_refused(run(self.trace, "--budget", "lots"), 2, "'lots'")
-        self.assert_refused(run(self.trace, "--report", "--budget", 300), 2, "needs a value")
-        self.assert_refused(run(self.trace, "--budget"), 2, "needs a value")
+        self.assert_refused(run("--report", "--budget=300", self.trace), 2, "needs a value")
+        self.assert_refused(run(self.trace, "--budget"), 2, "--budget", "missing")
         self.assert_refused(run(self.trace, "--report", "--bugdet=1G"), 2, "needs a value")
-        self.assert_refused(run(self.trace, "--budget", 300, "--report="), 2, "needs a value")
+        self.assert_refused(run(self.trace, "--budget", 300, "--report="), 2, "--report", "missing")
         self.assert_refused(run(self.trace, "--strategy", "best"), 2, "'best'", "deepcompile")
         self.assert_refused(run(self.trace, "--timeline", self.trace), 2, "replace an input")
         self.assert_refused(run(self.trace, "--report", self.folder / "no/r.html"), 1, "no/r.html")

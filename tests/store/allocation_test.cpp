@@ -1,28 +1,12 @@
-// A program of its own, because it replaces the global allocator to count with.
-#include <cstdlib>
-#include <new>
-
+#include "support/allocations.hpp"
 #include "support/store.hpp"
 #include "support/test.hpp"
 
-namespace {
-thread_local std::size_t allocations = 0;
-}
-
-void* operator new(std::size_t bytes, const std::nothrow_t&) noexcept {
-  ++allocations;
-  return std::malloc(bytes);
-}
-void* operator new(std::size_t bytes) {
-  if (void* memory = operator new(bytes, std::nothrow)) return memory;
-  throw std::bad_alloc();
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, std::size_t) noexcept { operator delete(memory); }
-
 using namespace spillway;
+using test::allocations;
 
 TEST_CASE("a lease on a resident tensor allocates nothing") {
+  test::on_test_thread = test::counting_test_thread = true;
   const test::TempDir dir;
   TensorStore<> store({.budget = 8_MiB, .swap_dirs = {dir.path()}});
   const TensorId whole = store.create("a name too long for a short string", DType::f32, {64, 64});

@@ -244,7 +244,7 @@ TEST_CASE("A rank with no room fails the call on all, and the store stays usable
 TEST_CASE("Ranks that disagree all get an error", "[ranks]") {
   if (world().size() == 1) return report_skip("disagreement needs two ranks");
   const std::size_t odd = is_last_rank() ? 1 : 0;
-  Store store({.budget = 1_MiB}, FullyShard(world(), {.timeout_seconds = 2}));
+  Store store({.budget = 1_MiB}, FullyShard(world()));
   const std::vector<TensorId> layers = make_layers(store, 2, {8, 8});
   const auto check_failure = [&](auto action) {
     check_error(Errc::mismatch, action);
@@ -262,7 +262,10 @@ TEST_CASE("Ranks that disagree all get an error", "[ranks]") {
     check_failure([&] { return store.step(odd != 0 ? "a" : "b"); });
   }
   SECTION("on whether to call at all") {
-    if (odd == 0) check_error(Errc::communication, [&] { return store.read(layers[0]); }, "w0");
+    Store hasty({.budget = 1_MiB}, FullyShard(world(), {.timeout_seconds = 0.3}));
+    const TensorId id = hasty.create("w0", DType::f32, {8, 8});
+    if (odd == 0) check_error(Errc::communication, [&] { return hasty.read(id); }, "w0");
+    world().wait(world().barrier());
   }
   world().wait(world().barrier());
 }

@@ -19,6 +19,10 @@ class Skipped(Exception):
     pass
 
 
+def report_skip(reason):
+    print(f"SKIPPED: {reason}", flush=True)
+
+
 def expect(holds, message):
     if not holds:
         raise Failure(message)

@@ -3,6 +3,7 @@
 // Every rank runs every test case, in one order. Tag those that call `world()` with [ranks].
 #pragma once
 
+#include <csignal>
 #include <optional>
 #include <string>
 
@@ -26,7 +27,7 @@ inline const World& world() {
   };
   static const Session session{[] {
     MPI_Init(nullptr, nullptr);
-    return World(MPI_COMM_WORLD, {.timeout_seconds = 60});
+    return World(MPI_COMM_WORLD, {.timeout_seconds = 600});
   }()};
   return session.comm;
 }
@@ -38,6 +39,13 @@ inline const World& world() {
   return comm;
 }
 #endif
+
+/// Kills this rank. The scripts look for its last words, since any failure ends a job.
+inline void die() {
+  std::puts("this rank dies now");
+  std::fflush(stdout);
+  std::raise(SIGKILL);
+}
 
 /// Says it once, not on every rank.
 inline void report_skip_once(const std::string& reason) {

@@ -5,15 +5,18 @@
 #include <catch2/catch_template_test_macros.hpp>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
+#include <catch2/interfaces/catch_interfaces_capture.hpp>
 #else
 #include <catch2/catch.hpp>
 #endif
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 #include <optional>
 #include <string_view>
+#include <thread>
 
 #include <spillway/core/error.hpp>
 
@@ -44,6 +47,12 @@ void check_error(Errc code, Action&& action, const Words&... words) {
   }
 }
 
+/// For what another thread will bring about. If it never does, the test hangs, which meson reports.
+template <class Condition>
+void wait_until(Condition condition) {
+  while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
 #if defined(__SANITIZE_THREAD__)
 inline constexpr bool under_tsan = true;
 #elif defined(__has_feature)
@@ -52,11 +61,14 @@ inline constexpr bool under_tsan = __has_feature(thread_sanitizer);
 inline constexpr bool under_tsan = false;
 #endif
 
-inline void report_skip(const char* reason) { std::printf("SKIPPED: %s\n", reason); }
+/// Says what the present case leaves out. totals.py then counts it as skipped, not passed.
+inline void report_skip(const char* reason) {
+  std::printf("SKIPPED: %s [%s]\n", reason, Catch::getResultCapture().getCurrentTestName().c_str());
+}
 
 inline std::filesystem::path data_dir() {
   const char* other = std::getenv("SPILLWAY_TEST_DATA");
-  return other != nullptr ? other : SPILLWAY_DEFAULT_TEST_DATA;
+  return other != nullptr ? other : SPILLWAY_TESTS_DIR "/data";
 }
 
 /// How many seeds a property test tries: `quick`, times SPILLWAY_TEST_SCALE when that is set.

@@ -1,40 +1,12 @@
-// Replaces the global allocator of its program, to refuse a thread memory.
-#include <atomic>
-#include <cstdlib>
-#include <new>
+// A swapper whose threads are refused memory.
 #include <optional>
 
+#include "support/allocations.hpp"
 #include "support/swapper.hpp"
 #include "support/test.hpp"
 
 using namespace spillway;
 using namespace spillway::test;
-
-namespace {
-
-thread_local bool on_test_thread = false;
-/// Whether it is the test's own thread whose allocations are counted, or the others'.
-std::atomic<bool> counting_test_thread = false;
-/// Those in this range are refused.
-std::atomic<std::size_t> allocations = 0;
-std::atomic<std::size_t> first_refused = 0;
-std::atomic<std::size_t> end_of_refused = 0;
-
-}  // namespace
-
-void* operator new(std::size_t bytes, const std::nothrow_t&) noexcept {
-  if (on_test_thread == counting_test_thread) {
-    const std::size_t nth = allocations++;
-    if (nth >= first_refused && nth < end_of_refused) return nullptr;
-  }
-  return std::malloc(bytes);
-}
-void* operator new(std::size_t bytes) {
-  void* const memory = operator new(bytes, std::nothrow);
-  return memory != nullptr ? memory : throw std::bad_alloc();
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, std::size_t) noexcept { operator delete(memory); }
 
 TEMPLATE_TEST_CASE("an I/O thread that is refused memory fails tickets, and nothing else", "",
                    AutoIo, ThreadPoolIo) {

@@ -171,17 +171,15 @@ TEST_CASE("a zeroed stretch of a swap file is corrupt, and names its tensor") {
   CHECK(holds(swapper, "bystander", value));
 }
 
-TEST_CASE("the checksum is XXH3, whichever kernel computes it, and can copy as it goes") {
+TEST_CASE("a streamed copy is exact at any size and alignment") {
   const auto bytes = random_bytes(70'000, 1);
   const detail::Pages memory(bytes.size());
   for (std::size_t size = 0; size < bytes.size(); size += size < 2200 ? 1 : 997) {
     INFO(size << " bytes");
     const auto source = std::span(bytes).subspan(1, size);
     const auto copy = memory.bytes().subspan(size % 3 == 0 ? 1 : 0, size);
-    const std::uint64_t expected = XXH3_64bits(source.data(), size);
-    REQUIRE(detail::checksum(source) == expected);
     std::memset(memory.bytes().data(), 0, size + 2);
-    REQUIRE(detail::copy_with_checksum(copy.data(), source) == expected);
+    detail::stream_copy(copy.data(), source.data(), size);
     detail::stream_fence();
     REQUIRE((same_bytes(copy, source) && copy.data()[size] == std::byte{0}));
   }

@@ -68,30 +68,30 @@ concept DescribesDevice = requires(const A acc, int index, DType dtype) {
 };
 
 template <class A>
-concept OrdersWork =
-    std::semiregular<typename A::Stream> && std::movable<typename A::Event> &&
-    requires(const A acc, const A::Stream stream, A::Event event, const A::Event recorded,
-             void (*host_work)(), void (*stream_work)(const typename A::Stream&)) {
-      { acc.create_stream() } -> std::same_as<typename A::Stream>;
-      { acc.create_event(EventOptions{}) } -> std::same_as<typename A::Event>;
-      acc.copy(CopyRequest{}, stream);
-      acc.enqueue(host_work, stream);
-      acc.record(event, stream);
-      acc.wait(recorded, stream);
-      { acc.is_done(recorded) } -> std::same_as<bool>;
-      { acc.elapsed_seconds(recorded, recorded) } -> std::same_as<double>;
-      acc.synchronize(recorded);
-      acc.synchronize(stream);
-      acc.synchronize();
-      acc.replay(acc.capture(stream_work, stream), stream);
-      acc.push_range(std::string_view());
-      { acc.pop_range() } noexcept;
-    };
+concept OrdersWork = std::semiregular<typename A::Stream> && std::movable<typename A::Event> &&
+                     requires(const A acc, const typename A::Stream stream, typename A::Event event,
+                              const typename A::Event recorded, void (*host_work)(),
+                              void (*stream_work)(const typename A::Stream&)) {
+                       { acc.create_stream() } -> std::same_as<typename A::Stream>;
+                       { acc.create_event(EventOptions{}) } -> std::same_as<typename A::Event>;
+                       acc.copy(CopyRequest{}, stream);
+                       acc.enqueue(host_work, stream);
+                       acc.record(event, stream);
+                       acc.wait(recorded, stream);
+                       { acc.is_done(recorded) } -> std::same_as<bool>;
+                       { acc.elapsed_seconds(recorded, recorded) } -> std::same_as<double>;
+                       acc.synchronize(recorded);
+                       acc.synchronize(stream);
+                       acc.synchronize();
+                       acc.replay(acc.capture(stream_work, stream), stream);
+                       acc.push_range(std::string_view());
+                       { acc.pop_range() } noexcept;
+                     };
 
 template <class A>
 concept ManagesMemory =
-    std::movable<typename A::Buffer> &&
-    requires(const A acc, const A::Buffer buffer, const void* address, const ConstTensorView view) {
+    std::movable<typename A::Buffer> && requires(const A acc, const typename A::Buffer buffer,
+                                                 const void* address, const ConstTensorView view) {
       { acc.allocate(AllocationRequest{}) } -> std::same_as<typename A::Buffer>;
       { buffer.data() } -> std::same_as<std::byte*>;
       { buffer.size() } -> std::same_as<std::size_t>;

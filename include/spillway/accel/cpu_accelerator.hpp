@@ -14,7 +14,6 @@
 #include <spillway/accel/accelerator.hpp>
 #include <spillway/accel/detail/host_allocator.hpp>
 #include <spillway/accel/detail/host_info.hpp>
-#include <spillway/core/detail/lazy.hpp>
 
 namespace spillway {
 
@@ -58,7 +57,6 @@ class CpuAccelerator {
   std::string device_name() const { return "cpu"; }
 
   /// LOCAL_SIZE when that is positive, else the NUMA nodes that have cores.
-  template <class = detail::Lazy>
   int device_count() const {
     const int local_size = index_from_environment("LOCAL_SIZE");
     return local_size > 0 ? local_size : detail::numa_node_count();
@@ -130,39 +128,23 @@ class CpuAccelerator {
   void push_range(std::string_view) const {}
   void pop_range() const noexcept {}
 
-  template <class = detail::Lazy>
   [[nodiscard]] Buffer allocate(const AllocationRequest& request) const {
     return {{shared_, &shared_->allocator}, shared_->allocator.allocate(request)};
   }
-  template <class = detail::Lazy>
-  bool is_pinned(const void* address) const {
-    return shared_->allocator.is_pinned(address);
-  }
+  bool is_pinned(const void* address) const { return shared_->allocator.is_pinned(address); }
   bool on_accelerator(const ConstTensorView& view) const {
     return view.device().kind == DeviceKind::cpu;
   }
 
   MemoryStats memory_stats() const { return shared_->allocator.stats(); }
   void reset_peaks() const { shared_->allocator.reset_peaks(); }
-  template <class = detail::Lazy>
-  void empty_cache() const {
-    shared_->allocator.empty_cache();
-  }
+  void empty_cache() const { shared_->allocator.empty_cache(); }
 
   /// These two honour cgroup limits, and read the system's figures anew on each call.
-  template <class = detail::Lazy>
-  std::size_t total_bytes() const {
-    return detail::host_memory().total_bytes;
-  }
-  template <class = detail::Lazy>
-  std::size_t available_bytes() const {
-    return detail::host_memory().available_bytes;
-  }
+  std::size_t total_bytes() const { return detail::host_memory().total_bytes; }
+  std::size_t available_bytes() const { return detail::host_memory().available_bytes; }
   /// All that the process has in memory, whoever allocated it.
-  template <class = detail::Lazy>
-  std::size_t resident_bytes() const {
-    return detail::resident_bytes();
-  }
+  std::size_t resident_bytes() const { return detail::resident_bytes(); }
 
  private:
   struct Shared {

@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include <spillway/version.hpp>
+
 namespace spillway {
 
 /// All there is to a Generator, so a checkpoint stores two integers.

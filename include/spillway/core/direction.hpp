@@ -1,5 +1,7 @@
 #pragma once
 
+#include <spillway/version.hpp>
+
 namespace spillway {
 
 /// Which way data moves: `read` toward the computation, `write` away from it.

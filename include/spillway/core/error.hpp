@@ -9,6 +9,8 @@
 #include <system_error>
 #include <type_traits>
 
+#include <spillway/version.hpp>
+
 namespace spillway {
 
 enum class Errc {

@@ -2,6 +2,8 @@
 
 #include <chrono>
 
+#include <spillway/version.hpp>
+
 namespace spillway {
 
 /// Measures wall time on the steady clock, from construction or the last `restart`.

@@ -1,10 +1,9 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <utility>
-#include <variant>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/io/thread_pool_io.hpp>
 #ifdef SPILLWAY_WITH_LIBURING
 #include <spillway/io/io_uring.hpp>
@@ -12,68 +11,57 @@
 
 namespace spillway {
 
-// The namespace keeps code built with and without liburing from mixing at link time.
-#ifdef SPILLWAY_WITH_LIBURING
-inline namespace with_liburing {
-#else
-inline namespace without_liburing {
-#endif
-
 /// io_uring where it is built in and allowed, else threads. `info` says which, and why.
+///
+/// Only its constructors depend on SPILLWAY_WITH_LIBURING. It carries the calls of the backend that
+/// was chosen, so code that is built without the macro can use and destroy it too.
 class AutoIo {
  public:
-  template <class = detail::Lazy>
-  AutoIo() : backend_(choose(fallback_)) {}
-  template <class = detail::Lazy>
-  explicit AutoIo(ThreadPoolIo backend) : backend_(std::move(backend)) {}
+  AutoIo() {
 #ifdef SPILLWAY_WITH_LIBURING
-  template <class = detail::Lazy>
-  explicit AutoIo(IoUring backend) : backend_(std::move(backend)) {}
+    try {
+      adopt(IoUring());
+      return;
+    } catch (const Error& error) {
+      info_.fallback = detail::concat("io_uring is not available (", error.what(), ')');
+    }
+#else
+    info_.fallback = "io_uring is not built in (SPILLWAY_WITH_LIBURING is not defined)";
+#endif
+    info_.fallback += "; using threads";
+    adopt(ThreadPoolIo());
+  }
+  explicit AutoIo(ThreadPoolIo backend) { adopt(std::move(backend)); }
+#ifdef SPILLWAY_WITH_LIBURING
+  explicit AutoIo(IoUring backend) { adopt(std::move(backend)); }
 #endif
 
-  template <class = detail::Lazy>
-  void submit(std::span<const IoRequest> requests) {
-    std::visit([&](auto& backend) { backend.submit(requests); }, backend_);
-  }
-  template <class = detail::Lazy>
-  std::size_t reap(std::span<IoCompletion> out) {
-    return std::visit([&](auto& backend) { return backend.reap(out); }, backend_);
-  }
-  template <class = detail::Lazy>
-  void wake() {
-    std::visit([](auto& backend) { backend.wake(); }, backend_);
-  }
-  template <class = detail::Lazy>
-  IoBackendInfo info() const {
-    return {std::visit([](auto& backend) { return backend.info().name; }, backend_), fallback_};
-  }
+  void submit(std::span<const IoRequest> requests) { submit_(backend_.get(), requests); }
+  std::size_t reap(std::span<IoCompletion> out) { return reap_(backend_.get(), out); }
+  void wake() { wake_(backend_.get()); }
+  IoBackendInfo info() const { return info_; }
 
  private:
-#ifdef SPILLWAY_WITH_LIBURING
-  using Backend = std::variant<ThreadPoolIo, IoUring>;
-  template <class = detail::Lazy>
-  static Backend choose(std::string& fallback) {
-    try {
-      return IoUring();
-    } catch (const Error& error) {
-      fallback = detail::concat("io_uring is not available (", error.what(), "); using threads");
-    }
-    return ThreadPoolIo();
+  template <IoBackend Backend>
+  void adopt(Backend backend) {
+    info_.name = backend.info().name;
+    backend_ = {new Backend(std::move(backend)), [](void* b) { delete static_cast<Backend*>(b); }};
+    submit_ = [](void* b, std::span<const IoRequest> all) {
+      static_cast<Backend*>(b)->submit(all);
+    };
+    reap_ = [](void* b, std::span<IoCompletion> out) {
+      return static_cast<Backend*>(b)->reap(out);
+    };
+    wake_ = [](void* b) { static_cast<Backend*>(b)->wake(); };
   }
-#else
-  using Backend = std::variant<ThreadPoolIo>;
-  template <class = detail::Lazy>
-  static Backend choose(std::string& fallback) {
-    fallback = "io_uring is not built in (SPILLWAY_WITH_LIBURING is not defined); using threads";
-    return ThreadPoolIo();
-  }
-#endif
 
-  std::string fallback_;
-  Backend backend_;
+  IoBackendInfo info_;
+  std::unique_ptr<void, void (*)(void*)> backend_{nullptr, nullptr};
+  void (*submit_)(void*, std::span<const IoRequest>) = nullptr;
+  std::size_t (*reap_)(void*, std::span<IoCompletion>) = nullptr;
+  void (*wake_)(void*) = nullptr;
 };
 
 static_assert(IoBackend<AutoIo>);
 
-}  // namespace with_liburing, without_liburing
 }  // namespace spillway

@@ -15,7 +15,6 @@
 #include <memory>
 #include <vector>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/core/error.hpp>
 #include <spillway/io/backend.hpp>
 
@@ -26,7 +25,6 @@ namespace spillway {
 class IoUring {
  public:
   /// Throws `io` where the kernel or a container's seccomp profile refuses io_uring.
-  template <class = detail::Lazy>
   IoUring() : ring_(std::make_unique<Ring>()) {
     unsent_.reserve(max_io_requests);
     ring_->wake_fd = ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
@@ -44,7 +42,6 @@ class IoUring {
     io_uring_cqe_seen(&ring_->uring, cqe);
   }
 
-  template <class = detail::Lazy>
   void submit(std::span<const IoRequest> requests) {
     for (const IoRequest& request : requests) {
       unsent_.push_back(request.tag);
@@ -61,7 +58,6 @@ class IoUring {
     send();
   }
 
-  template <class = detail::Lazy>
   std::size_t reap(std::span<IoCompletion> out) {
     send();
     if (const std::size_t count = collect(out); count != 0) return count;
@@ -89,7 +85,6 @@ class IoUring {
   };
 
   /// Hands the kernel as many prepared requests as it will take now.
-  template <class = detail::Lazy>
   void send() {
     if (unsent_.empty() || broken_ != 0) return;
     const int result = io_uring_submit(&ring_->uring);
@@ -97,7 +92,6 @@ class IoUring {
     unsent_.erase(unsent_.begin(), unsent_.end() - io_uring_sq_ready(&ring_->uring));
   }
 
-  template <class = detail::Lazy>
   std::size_t collect(std::span<IoCompletion> out) {
     std::size_t count = 0;
     io_uring_cqe* cqe = nullptr;

@@ -6,7 +6,6 @@
 #include <mutex>
 #include <vector>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/io/backend.hpp>
 #include <spillway/io/detail/thread.hpp>
 
@@ -19,9 +18,7 @@ struct ThreadPoolOptions {
 /// Blocking system calls on a pool of threads. It works wherever files do.
 class ThreadPoolIo {
  public:
-  template <class = detail::Lazy>
   ThreadPoolIo() : ThreadPoolIo(ThreadPoolOptions{}) {}
-  template <class = detail::Lazy>
   explicit ThreadPoolIo(ThreadPoolOptions options) : pool_(std::make_unique<Pool>()) {
     if (options.threads == 0 || options.threads > max_io_requests) {
       detail::fail(Errc::invalid_argument, "ThreadPoolIo takes 1 to ", max_io_requests,
@@ -41,7 +38,6 @@ class ThreadPoolIo {
     for (std::size_t i = 0; i < requests.size(); ++i) pool_->has_request.notify_one();
   }
 
-  template <class = detail::Lazy>
   std::size_t reap(std::span<IoCompletion> out) {
     std::unique_lock lock(pool_->mutex);
     auto& completions = pool_->completions;

@@ -21,7 +21,7 @@ namespace spillway {
 /// The results do not depend on tiles, threads, the budget or the order of parameters.
 ///
 /// One thread uses it at a time. The store must outlive it, and keeps the tensors that it creates.
-template <class Store, class Rule, RankSum Sum = StoreRanks>
+template <class Store, class Rule, RankSum Sum = detail::StoreRanks>
 class Optimizer {
  public:
   /// `rule` is that of group 0.
@@ -328,8 +328,9 @@ class Optimizer {
       }
       parameter.squares.reset();
     }
-    const double squares = std::same_as<Sum, StoreRanks> ? store_->sum_over_ranks(total.value())
-                                                         : static_cast<double>(sum_(total.value()));
+    const double squares = std::same_as<Sum, detail::StoreRanks>
+                               ? store_->sum_over_ranks(total.value())
+                               : static_cast<double>(sum_(total.value()));
     report.gradient_norm = std::sqrt(squares) * scale;
     report.skipped = options_.skip_non_finite && !std::isfinite(report.gradient_norm);
     return report;

@@ -55,11 +55,15 @@ concept RankSum = std::move_constructible<Sum> && requires(Sum& sum, double own)
   { sum(own) } -> std::convertible_to<double>;
 };
 
+namespace detail {
+
 /// Leaves the sum to the store, which takes it over the ranks that it is sharded over, if any.
 struct StoreRanks {
   double operator()(double own) const { return own; }
 };
 
 static_assert(RankSum<StoreRanks>);
+
+}  // namespace detail
 
 }  // namespace spillway

@@ -1,6 +1,8 @@
 // The update rules. Their arithmetic and their defaults are those of torch.optim.
 #pragma once
 
+#include <spillway/version.hpp>
+
 namespace spillway {
 
 /// Adam with decoupled weight decay. It keeps two f32 values for each weight.

@@ -10,7 +10,6 @@
 #include <spillway/core/error.hpp>
 #include <spillway/plan/detail/check_trace.hpp>
 #include <spillway/plan/detail/json_reader.hpp>
-#include <spillway/plan/detail/json_text.hpp>
 #include <spillway/plan/plan.hpp>
 #include <spillway/plan/trace.hpp>
 
@@ -39,19 +38,20 @@ inline TraceOp read_op(const JsonField& op) {
           .discards = op["discards"].optional_indices()};
 }
 
-inline std::string json_indices(const std::vector<std::uint32_t>& indices) {
-  return json_list(indices, ", ", [](std::uint32_t index) { return std::to_string(index); });
+/// Leaves an empty list out.
+template <class List>
+void add_list(nlohmann::ordered_json& object, const char* key, const List& list) {
+  if (!list.empty()) object[key] = list;
 }
 
-inline std::string optional_member(const char* key, const std::vector<std::uint32_t>& indices) {
-  return indices.empty() ? std::string() : concat(", \"", key, "\": ", json_indices(indices));
+inline nlohmann::ordered_json link_json(const std::vector<LinkPoint>& points) {
+  auto list = nlohmann::ordered_json::array();
+  for (const LinkPoint& point : points) list.push_back({point.bytes, point.seconds});
+  return list;
 }
 
-inline std::string link_member(const char* key, const std::vector<LinkPoint>& points) {
-  if (points.empty()) return {};
-  return concat(",\n \"", key, "\": ", json_list(points, ", ", [](const LinkPoint& point) {
-                  return concat('[', point.bytes, ", ", json_number(point.seconds), ']');
-                }));
+inline std::string json_line(const nlohmann::ordered_json& json) {
+  return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + '\n';
 }
 
 }  // namespace detail
@@ -95,41 +95,47 @@ inline Plan plan_from_json(std::string_view text) {
   });
 }
 
-/// One line for each tensor and op. Bytes of a name that are not UTF-8 become U+FFFD.
+/// Bytes of a name that are not UTF-8 become U+FFFD.
 inline std::string to_json(const Trace& trace) {
-  using namespace detail;
-  const auto tensor_text = [](const TraceTensor& tensor) {
-    return concat("\n  {\"name\": ", json_string(tensor.name), ", \"bytes\": ", tensor.bytes, '}');
-  };
-  const auto op_text = [](const TraceOp& op) {
-    return concat("\n  {\"name\": ", json_string(op.name),
-                  ", \"seconds\": ", json_number(op.seconds), ", \"peak_bytes\": ", op.peak_bytes,
-                  ", \"reads\": ", json_indices(op.reads), optional_member("updates", op.updates),
-                  optional_member("overwrites", op.overwrites),
-                  optional_member("discards", op.discards), '}');
-  };
-  return concat("{\"format\": \"", trace_format, "\", \"budget_bytes\": ", trace.budget_bytes,
-                trace.slack_bytes == 0 ? "" : concat(", \"slack_bytes\": ", trace.slack_bytes),
-                trace.link_index == 0 ? "" : concat(", \"link_index\": ", trace.link_index),
-                link_member("link", trace.link), link_member("write_link", trace.write_link),
-                ",\n \"tensors\": ", json_list(trace.tensors, ",", tensor_text),
-                ",\n \"ops\": ", json_list(trace.ops, ",", op_text), "}\n");
+  using Json = nlohmann::ordered_json;
+  Json json = {{"format", detail::trace_format}, {"budget_bytes", trace.budget_bytes}};
+  if (trace.slack_bytes != 0) json["slack_bytes"] = trace.slack_bytes;
+  if (trace.link_index != 0) json["link_index"] = trace.link_index;
+  detail::add_list(json, "link", detail::link_json(trace.link));
+  detail::add_list(json, "write_link", detail::link_json(trace.write_link));
+  Json tensors = Json::array();
+  for (const TraceTensor& tensor : trace.tensors) {
+    tensors.push_back({{"name", tensor.name}, {"bytes", tensor.bytes}});
+  }
+  Json ops = Json::array();
+  for (const TraceOp& op : trace.ops) {
+    ops.push_back({{"name", op.name},
+                   {"seconds", op.seconds},
+                   {"peak_bytes", op.peak_bytes},
+                   {"reads", op.reads}});
+    detail::add_list(ops.back(), "updates", op.updates);
+    detail::add_list(ops.back(), "overwrites", op.overwrites);
+    detail::add_list(ops.back(), "discards", op.discards);
+  }
+  json["tensors"] = std::move(tensors);
+  json["ops"] = std::move(ops);
+  return detail::json_line(json);
 }
 
-/// One line for each action.
 inline std::string to_json(const Plan& plan) {
-  using namespace detail;
-  const auto action_text = [](const PlanAction& action) {
-    return concat(
-        "\n  {\"before_op\": ", action.before_op, optional_member("write", action.write),
-        optional_member("release", action.release),
-        action.fetch.empty() ? "" : ", \"fetch\": " + json_list(action.fetch, ", ", json_indices),
-        '}');
-  };
-  return concat(
-      "{\"format\": \"", plan_format, "\", \"step_seconds\": ", json_number(plan.step_seconds()),
-      ", \"peak_bytes\": ", plan.peak_bytes(), ",\n \"resident\": ", json_indices(plan.resident()),
-      ",\n \"actions\": ", json_list(plan.actions(), ",", action_text), "}\n");
+  using Json = nlohmann::ordered_json;
+  Json actions = Json::array();
+  for (const PlanAction& action : plan.actions()) {
+    actions.push_back({{"before_op", action.before_op}});
+    detail::add_list(actions.back(), "write", action.write);
+    detail::add_list(actions.back(), "release", action.release);
+    detail::add_list(actions.back(), "fetch", action.fetch);
+  }
+  return detail::json_line({{"format", detail::plan_format},
+                            {"step_seconds", plan.step_seconds()},
+                            {"peak_bytes", plan.peak_bytes()},
+                            {"resident", plan.resident()},
+                            {"actions", std::move(actions)}});
 }
 
 }  // namespace spillway

@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include <spillway/version.hpp>
+
 namespace spillway {
 
 /// What happens when op `before_op - 1` ends, in this order: `write`, `release`, `fetch`.

@@ -41,6 +41,25 @@ struct SchedulerOptions {
   double effort = 1;
 };
 
+/// What a store plans with. A cost model is not one: wrap it, as in `PrefetchScheduler<Model>`.
+template <class Scheduler>
+concept SchedulerPolicy =
+    std::move_constructible<Scheduler> && requires(Scheduler& scheduler, const Trace& trace) {
+      { scheduler.plan(trace, std::uint64_t{}) } -> std::same_as<Plan>;
+    };
+
+namespace detail {
+
+template <class Model>
+concept BuiltFromPoints =
+    std::constructible_from<Model, std::span<const LinkPoint>, std::span<const LinkPoint>>;
+
+/// Whether a scheduler can come by a model without being given one.
+template <class Model>
+concept DerivableModel = BuiltFromPoints<Model> || std::default_initializable<Model>;
+
+}  // namespace detail
+
 /// The same trace, budget, model and options always give the same plan. Calls are thread-safe if
 /// the model's are. A malformed trace gets `invalid_argument`, naming the field.
 template <CostModel Model = LatencyBandwidth>
@@ -48,8 +67,12 @@ class PrefetchScheduler {
  public:
   /// With no model, each call derives one from its trace's link. Where the trace has no link, or
   /// `Model` cannot be built from points, it uses `Model{}`.
-  PrefetchScheduler() = default;
-  explicit PrefetchScheduler(SchedulerOptions options) : options_(options) {}
+  PrefetchScheduler()
+    requires detail::DerivableModel<Model>
+  = default;
+  explicit PrefetchScheduler(SchedulerOptions options)
+    requires detail::DerivableModel<Model>
+      : options_(options) {}
   explicit PrefetchScheduler(Model model, SchedulerOptions options = {})
       : model_(std::move(model)), options_(options) {}
 
@@ -96,7 +119,7 @@ class PrefetchScheduler {
   Model model_for(const Trace& trace) const {
     using Points = std::span<const LinkPoint>;
     if (model_) return *model_;
-    if constexpr (std::constructible_from<Model, Points, Points>) {
+    if constexpr (detail::BuiltFromPoints<Model>) {
       if (!trace.link.empty()) return Model(Points(trace.link), Points(trace.write_link));
     }
     if constexpr (std::default_initializable<Model>) {

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include <spillway/version.hpp>
+
 namespace spillway {
 
 enum class SpanKind { compute, read, write, stall };

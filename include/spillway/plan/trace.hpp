@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include <spillway/version.hpp>
+
 namespace spillway {
 
 /// A store's links: between the drive and host memory, and between that and a discrete device.

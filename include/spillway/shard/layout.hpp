@@ -16,6 +16,13 @@
 #include <spillway/shard/cut.hpp>
 #include <spillway/shard/placement.hpp>
 
+// In its debug mode, libstdc++'s vector is not for constant expressions.
+#ifdef _GLIBCXX_DEBUG
+#define SPILLWAY_VECTOR_CONSTEXPR
+#else
+#define SPILLWAY_VECTOR_CONSTEXPR constexpr
+#endif
+
 namespace spillway {
 
 /// A box of the whole tensor, and where it starts in a rank's local tensor.
@@ -60,7 +67,7 @@ class Layout {
   constexpr Box box(int rank) const { return bounds(rank, true); }
 
   /// The boxes that `rank` holds, none of them empty.
-  constexpr std::vector<LayoutPiece> pieces(int rank) const {
+  SPILLWAY_VECTOR_CONSTEXPR std::vector<LayoutPiece> pieces(int rank) const {
     const Shape local = local_shape(rank);
     if (local.elements() == 0) return {};
     Shape origin = local;
@@ -194,7 +201,8 @@ class Layout {
     return {range.begin + part.begin, range.begin + part.end};
   }
 
-  constexpr std::vector<IndexRange> sections_of(const Cut& made, std::int64_t size) const {
+  SPILLWAY_VECTOR_CONSTEXPR std::vector<IndexRange> sections_of(const Cut& made,
+                                                                std::int64_t size) const {
     std::vector<IndexRange> sections;
     const auto add = [&](std::int64_t length) {
       const std::int64_t begin = sections.empty() ? 0 : sections.back().end;
@@ -213,7 +221,7 @@ class Layout {
   }
 
   /// The indices of `dim` that `rank` holds, in order, with no run empty or touching the next.
-  constexpr std::vector<IndexRange> runs(int rank, std::size_t dim) const {
+  SPILLWAY_VECTOR_CONSTEXPR std::vector<IndexRange> runs(int rank, std::size_t dim) const {
     std::vector<IndexRange> held;
     if (shape_[dim] != 0) held.push_back({0, shape_[dim]});
     for (const Cut& made : cuts()) {
@@ -230,8 +238,8 @@ class Layout {
   }
 
   /// Appends the `wanted` positions of the joined runs.
-  static constexpr void keep(const std::vector<IndexRange>& held, IndexRange wanted,
-                             std::vector<IndexRange>& kept) {
+  static SPILLWAY_VECTOR_CONSTEXPR void keep(const std::vector<IndexRange>& held, IndexRange wanted,
+                                             std::vector<IndexRange>& kept) {
     std::int64_t at = 0;
     for (const IndexRange& run : held) {
       const std::int64_t begin = run.begin + std::max<std::int64_t>(wanted.begin - at, 0);
@@ -241,6 +249,18 @@ class Layout {
       if (kept.empty() || kept.back().end != begin) kept.push_back({begin, begin});
       kept.back().end = end;
     }
+  }
+
+  /// From the first run's start, and as long as all of them.
+  SPILLWAY_VECTOR_CONSTEXPR IndexRange joined_runs(int rank, std::size_t dim,
+                                                   bool must_be_one) const {
+    const std::vector<IndexRange> held = runs(rank, dim);
+    if (must_be_one && held.size() > 1) {
+      refuse("rank ", rank, " holds several boxes, not one; ask for its pieces");
+    }
+    IndexRange range = held.empty() ? IndexRange() : IndexRange{held[0].begin, held[0].begin};
+    for (const IndexRange& run : held) range.end += run.size();
+    return range;
   }
 
   /// Allocates only for a cut by sections.
@@ -256,14 +276,7 @@ class Layout {
         by_sections = by_sections || made.by_sections;
         range = part_of(range, made, rank);
       }
-      if (by_sections) {
-        const std::vector<IndexRange> held = runs(rank, dim);
-        if (must_be_one_box && held.size() > 1) {
-          refuse("rank ", rank, " holds several boxes, not one; ask for its pieces");
-        }
-        range = held.empty() ? IndexRange() : IndexRange{held[0].begin, held[0].begin};
-        for (const IndexRange& run : held) range.end += run.size();
-      }
+      if (by_sections) range = joined_runs(rank, dim, must_be_one_box);
       offsets[dim] = range.size() == 0 ? shape_[dim] : range.begin;
       sizes[dim] = range.size();
     }
@@ -312,3 +325,5 @@ constexpr Layout fully_shard_layout(DType dtype, const Shape& shape, const Shape
 }
 
 }  // namespace spillway
+
+#undef SPILLWAY_VECTOR_CONSTEXPR

@@ -5,10 +5,12 @@
 #include <string_view>
 
 #include <spillway/accel/cpu_accelerator.hpp>
+#include <spillway/core/detail/stamped_ptr.hpp>
 #include <spillway/io/auto_io.hpp>
 #include <spillway/io/detail/transfer_engine.hpp>
 #include <spillway/plan/prefetch_scheduler.hpp>
 #include <spillway/store/detail/device_core.hpp>
+#include <spillway/store/detail/tiles.hpp>
 #include <spillway/store/sharding.hpp>
 
 namespace spillway {
@@ -41,7 +43,7 @@ struct StoreParts<Acc, Sharding> {
 /// With a discrete accelerator, leases are in its memory unless they ask for the host's, and the
 /// host's is a cache between it and the drive. The rule about conflicts covers both.
 template <Accelerator Acc = CpuAccelerator, IoBackend Backend = AutoIo,
-          ShardingPolicy Sharding = Unsharded, class Scheduler = PrefetchScheduler<>>
+          ShardingPolicy Sharding = Unsharded, SchedulerPolicy Scheduler = PrefetchScheduler<>>
 class TensorStore {
   using Core = typename detail::StoreParts<Acc, Sharding>::Core;
   using Layer = typename detail::StoreParts<Acc, Sharding>::Layer;
@@ -92,6 +94,12 @@ class TensorStore {
   TensorId rows(TensorId id, std::int64_t begin, std::int64_t end) {
     return core().with_catalog(
         [&](auto& catalog) { return catalog.rows(catalog.get(id, "rows"), begin, end).id; });
+  }
+  /// The ranges that cut `id` into pieces of at most `tile_bytes`, or else of one row. A scalar is
+  /// one, and a tensor with no elements has none.
+  std::vector<TensorId> tiles(TensorId id, std::size_t tile_bytes) {
+    const TensorInfo whole = info(id);
+    return detail::tiles_of(*this, id, detail::rows_in(tile_bytes, whole.dtype, whole.shape));
   }
   /// This rank's part. Never collective.
   TensorId local(TensorId id) { return local_part(id).id; }
@@ -241,7 +249,10 @@ class TensorStore {
 
   template <class Wanted>
   static Wanted pick() {
-    return Wanted();
+    static_assert(std::default_initializable<Wanted>,
+                  "spillway: a policy, or the scheduler's cost model, has no default; pass the "
+                  "policy after the store's options, as in PrefetchScheduler(model)");
+    if constexpr (std::default_initializable<Wanted>) return Wanted();
   }
   template <class Wanted, class First, class... Rest>
   static Wanted pick(First& first, Rest&... rest) {
@@ -269,7 +280,7 @@ class TensorStore {
   Core& core() const { return state_->core; }
   Layer& layer() { return state_->layer; }
 
-  std::unique_ptr<State> state_;
+  detail::StampedPtr<State> state_;
 };
 
 }  // namespace spillway

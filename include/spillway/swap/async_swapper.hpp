@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <spillway/core/detail/pages.hpp>
+#include <spillway/core/detail/stamped_ptr.hpp>
 #include <spillway/core/tensor_view.hpp>
 #include <spillway/io/auto_io.hpp>
 #include <spillway/io/detail/transfer_engine.hpp>
@@ -93,8 +94,7 @@ class AsyncSwapper {
   }
 
   /// Returns when the ticket is complete, and throws its failure, each time it is called.
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is part of the API.
-  void wait(Ticket ticket) { state_->tickets.wait(ticket); }
+  void wait(const Ticket& ticket) { state_->tickets.wait(ticket); }
   /// Whether `wait` would return or throw at once.
   bool is_done(const Ticket& ticket) const { return state_->tickets.is_done(ticket); }
 
@@ -232,7 +232,7 @@ class AsyncSwapper {
     return ticket;
   }
 
-  std::unique_ptr<State> state_;
+  detail::StampedPtr<State> state_;
 };
 
 }  // namespace spillway

@@ -19,6 +19,8 @@
 
 namespace spillway {
 
+namespace detail {
+
 /// A string literal as a template argument.
 template <std::size_t Size>
 struct Keyword {
@@ -28,7 +30,9 @@ struct Keyword {
   constexpr std::string_view view() const { return {letters.data(), Size - 1}; }
 };
 
-template <Keyword Key, class T>
+}  // namespace detail
+
+template <detail::Keyword Key, class T>
 struct Kwarg {
   static constexpr std::string_view key = Key.view();
   T value;
@@ -37,12 +41,12 @@ struct Kwarg {
 };
 
 /// `kwarg<"mask">(mask)`
-template <Keyword Key, class T>
+template <detail::Keyword Key, class T>
 constexpr Kwarg<Key, T> kwarg(T value) {
   return {std::move(value)};
 }
 
-template <Keyword... Keys>
+template <detail::Keyword... Keys>
 struct KwargKeys {
   static constexpr std::array<std::string_view, sizeof...(Keys)> names{Keys.view()...};
 
@@ -53,7 +57,7 @@ struct KwargKeys {
 
 namespace detail {
 
-template <Keyword... Keys>
+template <detail::Keyword... Keys>
 constexpr bool distinct_keys() {
   [[maybe_unused]] std::size_t index = 0;
   return ((KwargKeys<Keys...>::index_of(Keys.view()) == index++) && ...);
@@ -68,7 +72,7 @@ constexpr std::tuple_element_t<Index, Tuple>&& take_item(Tuple& tuple) {
 }  // namespace detail
 
 /// The value of one of a tuple of Kwargs: `get_kwarg<"mask">(kwargs)`.
-template <Keyword Key, Keyword... Keys, class... Values>
+template <detail::Keyword Key, detail::Keyword... Keys, class... Values>
 constexpr const auto& get_kwarg(const std::tuple<Kwarg<Keys, Values>...>& kwargs) {
   constexpr std::size_t index = KwargKeys<Keys...>::index_of(Key.view());
   static_assert(index < sizeof...(Keys), "spillway: there is no keyword argument of that name");
@@ -76,7 +80,7 @@ constexpr const auto& get_kwarg(const std::tuple<Kwarg<Keys, Values>...>& kwargs
 }
 
 /// Returns {the arguments and then the keyword arguments' values as one tuple, their KwargKeys}.
-template <class... Args, Keyword... Keys, class... Values>
+template <class... Args, detail::Keyword... Keys, class... Values>
 constexpr auto pack_kwargs(std::tuple<Args...> args, std::tuple<Kwarg<Keys, Values>...> kwargs) {
   static_assert(detail::distinct_keys<Keys...>(), "spillway: a keyword argument is given twice");
   auto values =
@@ -85,7 +89,7 @@ constexpr auto pack_kwargs(std::tuple<Args...> args, std::tuple<Kwarg<Keys, Valu
 }
 
 /// The reverse: {a tuple of arguments, a tuple of Kwargs}.
-template <class... Flat, Keyword... Keys>
+template <class... Flat, detail::Keyword... Keys>
 constexpr auto unpack_kwargs(std::tuple<Flat...> flat, KwargKeys<Keys...>) {
   static_assert(sizeof...(Keys) <= sizeof...(Flat), "spillway: there are more keys than arguments");
   static_assert(detail::distinct_keys<Keys...>(), "spillway: a keyword argument is given twice");

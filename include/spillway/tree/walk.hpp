@@ -41,7 +41,7 @@ concept OwnsOne = is_instance<T, std::unique_ptr> && std::is_class_v<typename T:
 
 template <class T>
 inline constexpr bool is_kwarg = false;
-template <Keyword Key, class T>
+template <detail::Keyword Key, class T>
 inline constexpr bool is_kwarg<Kwarg<Key, T>> = true;
 
 /// A range that could hold tensors: not one of numbers, nor one of itself, as a path is.

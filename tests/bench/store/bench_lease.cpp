@@ -1,19 +1,17 @@
 #include <spillway/store/tensor_store.hpp>
 
 #include "bench/measure.hpp"
-#include "common/arguments.hpp"
+#include "bench/print.hpp"
+#include "common/command_line.hpp"
 
 using namespace spillway;
 
 namespace {
 
-constexpr const char* usage = R"(usage: bench-lease
+constexpr const char* description =
+    "Prints the nanoseconds to take and release a lease on one of 1,000 resident tensors, as JSON.";
 
-Prints the nanoseconds to take and release a lease on one of 1,000 resident tensors, as JSON.
-)";
-
-void run(std::span<const std::string_view> words) {
-  const cli::Arguments arguments(words, {});
+void run() {
   TensorStore<> store({.budget = 64_MiB, .swap_dirs = {"."}});
   const TensorId table = store.create("table", DType::f32, {500, 1024});
   std::vector<TensorId> ids;
@@ -32,12 +30,17 @@ void run(std::span<const std::string_view> words) {
   };
   const auto read = [&](TensorId id) { store.read(id).release(); };
   const auto update = [&](TensorId id) { store.update(id).release(); };
-  std::printf(R"({"read": %.1f, "update": %.1f, "read in a step": %.1f, "update in a step": %.1f})"
-              "\n",
-              nanoseconds(nullptr, read), nanoseconds(nullptr, update), nanoseconds("r", read),
-              nanoseconds("u", update));
+  bench::print({{"read", nanoseconds(nullptr, read)},
+                {"update", nanoseconds(nullptr, update)},
+                {"read in a step", nanoseconds("r", read)},
+                {"update in a step", nanoseconds("u", update)}});
 }
 
 }  // namespace
 
-int main(int argc, char** argv) { return cli::run(argc, argv, "bench-lease", usage, run); }
+int main(int argc, char** argv) {
+  return cli::run("bench-lease", description, [&](CLI::App& app) {
+    app.parse(argc, argv);
+    run();
+  });
+}

@@ -4,28 +4,22 @@
 #include <spillway/swap/async_swapper.hpp>
 
 #include "bench/measure.hpp"
-#include "common/arguments.hpp"
+#include "bench/print.hpp"
+#include "common/command_line.hpp"
 #include "support/files.hpp"
 
 using namespace spillway;
 
 namespace {
 
-constexpr const char* usage =
-    R"(usage: bench-swap --dir DIR --tensor-bytes N --total-bytes N [--repeats N]
-                  [--backend auto|threads] [--overlap]
-                  [--staging-bytes N] [--request-bytes N] [--in-flight-bytes N]
-
-Writes tensors to a new swapper, overwrites them, reads them back and compares. Prints the medians
-as one JSON line, in 10^9 bytes a second. --overlap adds borrowed writes, alone and beside a thread
-that computes for as long.
-)";
+constexpr const char* description =
+    "Writes tensors to a new swapper, overwrites them, reads them back and compares. Prints the\n"
+    "medians as one JSON line, in 10^9 bytes a second.";
 
 class Workload {
  public:
-  explicit Workload(const cli::Arguments& arguments)
-      : tensor_bytes_(arguments.bytes("--tensor-bytes")),
-        total_bytes_(arguments.bytes("--total-bytes")) {
+  Workload(std::size_t tensor_bytes, std::size_t total_bytes)
+      : tensor_bytes_(tensor_bytes), total_bytes_(total_bytes) {
     if (tensor_bytes_ == 0 || total_bytes_ == 0 || total_bytes_ % tensor_bytes_ != 0) {
       throw cli::UsageError("--total-bytes must be a positive multiple of --tensor-bytes");
     }
@@ -79,26 +73,32 @@ void compute(double turns) {
   for (auto turn = static_cast<std::uint64_t>(turns); turn != 0; --turn) value = value * 0.5 + 1;
 }
 
-void run(std::span<const std::string_view> words) {
-  const cli::Arguments arguments(
-      words,
-      {"--dir", "--tensor-bytes", "--total-bytes", "--repeats", "--backend", "--staging-bytes",
-       "--request-bytes", "--in-flight-bytes"},
-      {"--overlap"});
-  SwapOptions options{.dirs = {arguments.text("--dir")}};
-  for (const auto& [name, field] : {std::pair{"--staging-bytes", &options.staging_bytes},
+void run(CLI::App& app, int argc, char** argv) {
+  SwapOptions options;
+  std::string dir;
+  std::string backend = "auto";
+  std::size_t tensor_bytes = 0;
+  std::size_t total_bytes = 0;
+  int repeats = 3;
+  bool overlap = false;
+  app.add_option("--dir", dir)->required();
+  for (const auto& [name, field] : {std::pair{"--tensor-bytes", &tensor_bytes},
+                                    {"--total-bytes", &total_bytes},
+                                    {"--staging-bytes", &options.staging_bytes},
                                     {"--request-bytes", &options.io.request_bytes},
                                     {"--in-flight-bytes", &options.io.in_flight_bytes}}) {
-    if (arguments.has(name)) *field = arguments.bytes(name);
+    app.add_option(name, *field)->transform(cli::size());
   }
-  const std::string backend = arguments.text("--backend", "auto");
-  if (backend != "auto" && backend != "threads")
-    throw cli::UsageError("--backend is auto or threads");
-  Workload workload(arguments);
+  app.add_option("--repeats", repeats)->transform(cli::at_least(1));
+  app.add_option("--backend", backend)->check(CLI::IsMember({"auto", "threads"}));
+  app.add_flag("--overlap", overlap, "adds borrowed writes, alone and beside computing");
+  app.parse(argc, argv);
+  options.dirs = {dir};
+  Workload workload(tensor_bytes, total_bytes);
 
   std::map<std::string, std::vector<double>> samples;
   IoStats io;
-  for (int repeat = arguments.number("--repeats", 1, 3); repeat > 0; --repeat) {
+  for (int repeat = repeats; repeat > 0; --repeat) {
     ::sync();  // Keeps the last round's deletions out of this one.
     AsyncSwapper<> swapper(options, backend == "auto" ? AutoIo() : AutoIo(ThreadPoolIo()));
     const auto flushed = [&](auto start) {
@@ -121,7 +121,7 @@ void run(std::span<const std::string_view> words) {
                                    flushed([&] { workload.start_reads(swapper); }));
     workload.verify();
     io = swapper.stats().io;
-    if (!arguments.has("--overlap")) continue;
+    if (!overlap) continue;
 
     const auto lend = [&] { workload.start_writes(swapper, borrow); };
     const double alone = flushed(lend);
@@ -134,15 +134,16 @@ void run(std::span<const std::string_view> words) {
     samples["borrowed_write_gbps"].push_back(workload.gigabytes() / alone);
     samples["hidden_share"].push_back((alone + computing - both) / std::min(alone, computing));
   }
-  std::printf(
-      R"({"backend": "%s", "direct_io": %s, "tensor_bytes": %zu, "total_bytes": %zu, "verified": true)",
-      io.backend.c_str(), io.buffered ? "false" : "true", arguments.bytes("--tensor-bytes"),
-      arguments.bytes("--total-bytes"));
-  for (const auto& [name, values] : samples)
-    std::printf(R"(, "%s": %.4f)", name.c_str(), bench::median(values));
-  std::puts("}");
+  nlohmann::ordered_json report = {{"backend", io.backend},
+                                   {"direct_io", !io.buffered},
+                                   {"tensor_bytes", tensor_bytes},
+                                   {"total_bytes", total_bytes}};
+  for (const auto& [name, values] : samples) report[name] = bench::median(values);
+  bench::print(report);
 }
 
 }  // namespace
 
-int main(int argc, char** argv) { return cli::run(argc, argv, "bench-swap", usage, run); }
+int main(int argc, char** argv) {
+  return cli::run("bench-swap", description, [&](CLI::App& app) { run(app, argc, argv); });
+}

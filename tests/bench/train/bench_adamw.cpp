@@ -3,7 +3,8 @@
 #include <spillway/store/tensor_store.hpp>
 
 #include "bench/measure.hpp"
-#include "common/arguments.hpp"
+#include "bench/print.hpp"
+#include "common/command_line.hpp"
 
 namespace {
 
@@ -26,13 +27,13 @@ double speed(std::int64_t elements, const spillway::OptimizerOptions& options) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  constexpr const char* usage = "usage: bench-adamw --elements N --threads N\n";
-  return cli::run(argc, argv, "bench-adamw", usage, [](std::span<const std::string_view> words) {
-    const cli::Arguments arguments(words, {"--elements", "--threads"});
-    const auto elements = arguments.number<std::int64_t>("--elements", 1);
-    const auto threads = arguments.number<std::size_t>("--threads", 1);
-    std::printf("{\"speed\": %f, \"with_norm\": %f}\n",
-                speed(elements, {.skip_non_finite = false, .threads = threads}),
-                speed(elements, {.threads = threads}));
+  return cli::run("bench-adamw", "Times AdamW in memory.", [&](CLI::App& app) {
+    std::int64_t elements = 0;
+    std::size_t threads = 0;
+    app.add_option("--elements", elements)->transform(cli::at_least(1L))->required();
+    app.add_option("--threads", threads)->transform(cli::at_least(1))->required();
+    app.parse(argc, argv);
+    bench::print({{"speed", speed(elements, {.skip_non_finite = false, .threads = threads})},
+                  {"with_norm", speed(elements, {.threads = threads})}});
   });
 }

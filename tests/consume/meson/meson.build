@@ -6,4 +6,4 @@ if get_option('full')
 else
   spillway = dependency('spillway')
 endif
-executable('app', 'app.cpp', dependencies: spillway, install: true)
+executable('app', 'tiny.cpp', dependencies: spillway, install: true)

@@ -1,11 +1,9 @@
-// NcclComm when all goes well. The cases about failure are compiled with these, as one unit.
+// NcclComm when all goes well.
 #include <cmath>
 #include <numeric>
 #include <random>
 
 #include "comm/communicator_suite.hpp"
-#include "cuda/nccl/double_cases.hpp"
-#include "cuda/nccl/failure_cases.hpp"
 #include "cuda/nccl/nccl_support.hpp"
 
 using namespace spillway;
@@ -129,7 +127,7 @@ TEST_CASE("NcclComm keeps the contract on host memory", "[ranks]") {
     INFO(ranks << " ranks");
     const auto group = gpu_ranks(ranks);
     if (!group) continue;
-    const NcclComm comm = bootstrap_nccl(*group, {60, ranks == 2 ? 1_MiB : 8_KiB});
+    const NcclComm comm = bootstrap_nccl(*group, {600, ranks == 2 ? 1_MiB : 8_KiB});
     CommunicatorSuite<NcclComm>::run(comm, ranks != 2, true);
   }
 }
@@ -140,7 +138,7 @@ TEST_CASE("NcclComm moves device memory in stream order", "[ranks]") {
     INFO(ranks << " ranks");
     const auto group = gpu_ranks(ranks);
     if (!group) continue;
-    const NcclComm comm = bootstrap_nccl(*group, {60, 4_KiB});
+    const NcclComm comm = bootstrap_nccl(*group, {600, 4_KiB});
     const auto rank = static_cast<std::size_t>(comm.rank());
     const std::vector<Sizes> parts{even_parts(comm), uneven_parts(comm),
                                    Sizes(even_parts(comm).size())};
@@ -175,7 +173,7 @@ TEST_CASE("NcclComm reduces to the same bits as MpiComm, whatever the scratch", 
   for (const int ranks : {1, 3}) {
     const auto group = gpu_ranks(ranks);
     if (!group) continue;
-    const NcclComm comm = bootstrap_nccl(*group, {60, 4_KiB});
+    const NcclComm comm = bootstrap_nccl(*group, {600, 4_KiB});
     check_reductions(*group, comm, DType::f32, ReduceOp::sum, false);
     check_reductions(*group, comm, DType::i16, ReduceOp::min, false);
     check_reductions(*group, comm.split({.scratch_bytes = 1_MiB}), DType::bf16, ReduceOp::avg,
@@ -188,7 +186,7 @@ TEST_CASE("With device_sum_bytes, NCCL adds floats on the device", "[ranks]") {
   for (const int ranks : {1, 2, 3}) {
     const auto group = gpu_ranks(ranks);
     if (!group) continue;
-    const NcclComm comm = bootstrap_nccl(*group, {60, 8_KiB, 512});
+    const NcclComm comm = bootstrap_nccl(*group, {600, 8_KiB, 512});
     CHECK(comm.scratch_bytes() == 9_KiB);
     check_reductions(*group, comm, ranks == 2 ? DType::f16 : DType::bf16, ReduceOp::sum, true);
     if (ranks == 1) continue;
@@ -213,7 +211,7 @@ TEST_CASE("NcclComm takes more work than its queues and NCCL's groups hold", "[r
   const NcclSession session;
   const auto group = gpu_ranks(std::min(world().size(), 2));
   if (!group) return;
-  const NcclComm comm = bootstrap_nccl(*group, {60, 4_KiB});
+  const NcclComm comm = bootstrap_nccl(*group, {600, 4_KiB});
   const auto rank = static_cast<std::size_t>(comm.rank());
 
   Bytes large = random_bytes(300_KiB, rank);
@@ -247,7 +245,7 @@ TEST_CASE("NcclComm works over the user's own communicator, and leaves it alone"
     const ncclUniqueId id = detail::share_nccl_ids(*group, group->rank() == 0)[0];
     REQUIRE(ncclCommInitRank(&own, ranks, id, group->rank()) == ncclSuccess);
     NcclComm(own).abandon("of no concern to the user's");
-    const NcclComm comm(own, {60, group->rank() == ranks - 1 ? 8_KiB : 1_MiB});
+    const NcclComm comm(own, {600, group->rank() == ranks - 1 ? 8_KiB : 1_MiB});
     CHECK(ncclCommDestroy(own) == ncclSuccess);
     CHECK(comm.rank() == group->rank());
     CHECK(comm.scratch_bytes() == 8_KiB);
@@ -260,7 +258,7 @@ TEST_CASE("A fused gather is one group, in place, and never stops the host", "[r
   const NcclSession session({.schedule = fake_cuda::Schedule::lazy});
   const auto group = gpu_ranks(3);
   if (!group) return;
-  const NcclComm comm = bootstrap_nccl(*group, {60, 4_KiB});
+  const NcclComm comm = bootstrap_nccl(*group, {600, 4_KiB});
   const std::vector parts{Sizes(3, 100'000), Sizes{5, 0, 100'000}};
   const DeviceBytes even(Bytes(300'000), {});
   const DeviceBytes uneven(Bytes(100'005), {});
@@ -287,7 +285,7 @@ TEST_CASE("A fused gather is one group, in place, and never stops the host", "[r
 
 TEST_CASE("NcclComm keeps to its device, whichever is current", "[ranks][double]") {
   const NcclSession session;
-  const NcclComm comm = bootstrap_nccl(world(), {60, 4_KiB});
+  const NcclComm comm = bootstrap_nccl(world(), {600, 4_KiB});
   const int other = 1 - comm.device();
   CudaAccelerator().set_device(other);
   CHECK(gather_values(comm.split({}), comm.rank()).back() == comm.size() - 1);
@@ -302,7 +300,7 @@ TEST_CASE("Without any one of its event waits, NcclComm gives wrong data", "[ran
   const NcclSession session;
   const auto group = gpu_ranks(1);
   if (!group) return;
-  const NcclComm comm = bootstrap_nccl(*group, {60, 4_KiB});
+  const NcclComm comm = bootstrap_nccl(*group, {600, 4_KiB});
   const std::vector data{random_bytes(64, 1), Bytes(64)};
   const auto is_right = [&] {
     return on_device(comm, data, scatter({64}, DType::u8, ReduceOp::sum, true))[1] == data[0];

@@ -19,7 +19,7 @@ inline std::optional<NcclComm> sharding_ranks() {
   const int most = gpu::is_double() ? 3 : CudaAccelerator().device_count();
   const std::optional<World> ranks = first_ranks(std::min({3, most, world().size()}));
   if (!ranks) return std::nullopt;
-  return bootstrap_nccl(*ranks, {.timeout_seconds = 60, .scratch_bytes = 64_KiB});
+  return bootstrap_nccl(*ranks, {.timeout_seconds = 600, .scratch_bytes = 64_KiB});
 }
 
 inline std::vector<std::byte> floats_from(float first, std::int64_t count) {

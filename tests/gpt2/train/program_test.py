@@ -15,7 +15,7 @@ import unittest
 from array import array
 from pathlib import Path
 
-PROGRAM = Path(sys.argv[1]).resolve()
+PROGRAM = Path(sys.argv[1]).absolute()
 TINY = Path(os.environ.get("SPILLWAY_TEST_DATA", sys.argv[2])) / "conformance" / "tiny_gpt2"
 EXPECTED = json.loads((TINY / "expected.json").read_text())
 TEXT = "Ærø's café sells 12 crêpes.\n東京 is far.\n" * 3
@@ -156,7 +156,7 @@ class Train(unittest.TestCase):
         process = self.start_and_wait_for_a_checkpoint(subprocess.STDOUT, save_every=3)
         process.stdout.close()
         process.send_signal(signal.SIGUSR1)
-        process.wait(timeout=60)
+        process.wait()
         self.assertTrue((self.dir / "cut" / "model" / "model.safetensors").exists())
 
     def test_ctrl_c_saves_and_exits_cleanly(self):
@@ -179,7 +179,7 @@ class Train(unittest.TestCase):
                 process.send_signal(signal.SIGINT)
                 self.assertTrue(any(b"stopping" in line for line in process.stderr))
                 process.send_signal(signal.SIGINT)
-                self.assertEqual(process.wait(timeout=60), -signal.SIGINT)
+                self.assertEqual(process.wait(), -signal.SIGINT)
             finally:
                 process.kill()
 

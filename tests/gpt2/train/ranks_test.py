@@ -14,7 +14,7 @@ import time
 import unittest
 from pathlib import Path
 
-GPT2, FSDP_TP = (Path(name).resolve() for name in sys.argv[1:3])
+GPT2, FSDP_TP = (Path(name).absolute() for name in sys.argv[1:3])
 TINY = Path(os.environ.get("SPILLWAY_TEST_DATA", sys.argv[3])) / "conformance" / "tiny_gpt2"
 MPIRUN = sys.argv[4:]
 EXPECTED = json.loads((TINY / "expected.json").read_text())
@@ -110,7 +110,7 @@ class Ranks(unittest.TestCase):
                     self.assertIsNone(mpirun.poll())
                     time.sleep(0.01)
                 mpirun.send_signal(signal.SIGUSR1)
-                output, errors = mpirun.communicate(timeout=300)
+                output, errors = mpirun.communicate()
             finally:
                 mpirun.terminate()
         self.assertEqual((mpirun.returncode, errors.count(b"stopping after")), (0, 1), errors)

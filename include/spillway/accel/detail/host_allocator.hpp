@@ -15,7 +15,6 @@
 
 #include <spillway/accel/accelerator.hpp>
 #include <spillway/accel/detail/common.hpp>
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/core/detail/pages.hpp>
 
 namespace spillway::detail {
@@ -32,13 +31,12 @@ struct HostBlock {
 /// Freed mappings are cached, because a fresh one costs ten times the CPU of a reused one. A miss
 /// first unmaps as much of the cache as it is about to map, so the cache never raises the peak of
 /// mapped memory.
-template <class = Lazy>
-class BasicHostAllocator {
+class HostAllocator {
  public:
   static constexpr std::size_t min_mapped_bytes = 256_KiB;
   static constexpr std::size_t max_cached_blocks = 64;
 
-  BasicHostAllocator() { cache_.reserve(max_cached_blocks); }  // So that `release` cannot throw.
+  HostAllocator() { cache_.reserve(max_cached_blocks); }  // So that `release` cannot throw.
 
   HostBlock allocate(const AllocationRequest& request) {
     check_alignment(request);
@@ -149,7 +147,6 @@ class BasicHostAllocator {
   std::vector<Pages> cache_;  // Oldest first.
   std::vector<std::span<std::byte>> pinned_;
 };
-using HostAllocator = BasicHostAllocator<>;
 
 using HostBuffer = OwnedBlock<HostAllocator, HostBlock>;
 

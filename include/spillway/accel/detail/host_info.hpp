@@ -13,7 +13,6 @@
 #include <string_view>
 #include <vector>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/core/detail/pages.hpp>
 
 namespace spillway::detail {
@@ -26,8 +25,7 @@ struct HostMemory {
 namespace procfs {
 
 /// Empty if the file cannot be read: every caller has a fallback.
-template <class = Lazy>
-std::string read(const std::string& path) {
+inline std::string read(const std::string& path) {
   std::string text;
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) return text;
@@ -40,15 +38,13 @@ std::string read(const std::string& path) {
 }
 
 /// Removes the text up to the first `separator`, and that too, and returns the former.
-template <class = Lazy>
-std::string_view take_until(std::string_view& text, char separator) {
+inline std::string_view take_until(std::string_view& text, char separator) {
   const std::string_view head = text.substr(0, text.find(separator));
   text.remove_prefix(std::min(text.size(), head.size() + 1));
   return head;
 }
 
-template <class = Lazy>
-std::vector<std::string_view> split(std::string_view text, char separator) {
+inline std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;
   while (!text.empty()) {
     if (const auto part = take_until(text, separator); !part.empty()) parts.push_back(part);
@@ -56,14 +52,12 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   return parts;
 }
 
-template <class = Lazy>
-bool list_has(std::string_view list, std::string_view item) {
+inline bool list_has(std::string_view list, std::string_view item) {
   return concat(',', list, ',').find(concat(',', item, ',')) != std::string::npos;
 }
 
 /// The number that starts `text`. Nothing from 10^18 up, where cgroup v1 puts "no limit".
-template <class = Lazy>
-std::optional<std::size_t> number(std::string_view text) {
+inline std::optional<std::size_t> number(std::string_view text) {
   text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \t")));
   const std::string_view digits = text.substr(0, text.find_first_not_of("0123456789"));
   if (digits.empty() || digits.size() > 18) return std::nullopt;
@@ -73,8 +67,7 @@ std::optional<std::size_t> number(std::string_view text) {
 }
 
 /// The number on the line that starts with `label`.
-template <class = Lazy>
-std::optional<std::size_t> field(std::string_view text, std::string_view label) {
+inline std::optional<std::size_t> field(std::string_view text, std::string_view label) {
   for (const std::string_view line : split(text, '\n')) {
     if (line.starts_with(label)) return number(line.substr(label.size()));
   }
@@ -82,8 +75,7 @@ std::optional<std::size_t> field(std::string_view text, std::string_view label) 
 }
 
 /// mountinfo writes a blank or a backslash in a path as three octal digits.
-template <class = Lazy>
-std::string unescape(std::string_view path) {
+inline std::string unescape(std::string_view path) {
   std::string plain;
   for (std::size_t i = 0; i < path.size(); ++i) {
     if (path[i] == '\\' && i + 3 < path.size()) {
@@ -98,8 +90,7 @@ std::string unescape(std::string_view path) {
 }
 
 /// The process's place in the v2 hierarchy or in v1's memory hierarchy.
-template <class = Lazy>
-std::string cgroup_path(const std::string& root, bool v2) {
+inline std::string cgroup_path(const std::string& root, bool v2) {
   const std::string groups = read(root + "/proc/self/cgroup");
   for (std::string_view line : split(groups, '\n')) {
     take_until(line, ':');
@@ -110,8 +101,7 @@ std::string cgroup_path(const std::string& root, bool v2) {
 }
 
 /// The folders of the process's cgroup and of each ancestor that some mount shows.
-template <class = Lazy>
-std::vector<std::string> cgroup_folders(const std::string& root, bool v2) {
+inline std::vector<std::string> cgroup_folders(const std::string& root, bool v2) {
   const std::string path = cgroup_path(root, v2);
   const auto steps = split(path, '/');
   // A cgroup outside the namespace shows as "/../x", and nothing below a mount leads to it.
@@ -144,8 +134,7 @@ std::vector<std::string> cgroup_folders(const std::string& root, bool v2) {
 }
 
 /// One cgroup's limit and headroom. Inactive page cache counts as free: the kernel drops it first.
-template <class = Lazy>
-HostMemory cgroup_level(const std::string& folder, bool v2) {
+inline HostMemory cgroup_level(const std::string& folder, bool v2) {
   const auto value = [&](const char* file) { return number(read(concat(folder, '/', file))); };
   const std::string stat = read(folder + "/memory.stat");
   // v2 throttles a process above memory.high. v1 sums up ancestors that no mount may show.
@@ -158,8 +147,7 @@ HostMemory cgroup_level(const std::string& folder, bool v2) {
   return {limit, limit - std::min(limit, used - std::min(used, cache))};
 }
 
-template <class = Lazy>
-HostMemory tighter(const HostMemory& a, const HostMemory& b) {
+inline HostMemory tighter(const HostMemory& a, const HostMemory& b) {
   return {std::min(a.total_bytes, b.total_bytes), std::min(a.available_bytes, b.available_bytes)};
 }
 
@@ -167,8 +155,7 @@ HostMemory tighter(const HostMemory& a, const HostMemory& b) {
 
 /// The least limit and the least headroom over the process's cgroups, v1 and v2, ancestors
 /// included. Both are `unlimited` where there is no limit.
-template <class = Lazy>
-HostMemory cgroup_memory(const std::string& root = {}) {
+inline HostMemory cgroup_memory(const std::string& root = {}) {
   HostMemory memory;
   for (const bool v2 : {true, false}) {
     for (const std::string& folder : procfs::cgroup_folders(root, v2)) {
@@ -179,8 +166,7 @@ HostMemory cgroup_memory(const std::string& root = {}) {
 }
 
 /// The machine's memory, lowered to what the process's cgroups allow.
-template <class = Lazy>
-HostMemory host_memory(const std::string& root = {}) {
+inline HostMemory host_memory(const std::string& root = {}) {
   const std::string info = procfs::read(root + "/proc/meminfo");
   const auto bytes = [&](std::string_view label, int fallback) {
     const auto kib = procfs::field(info, label);
@@ -192,15 +178,13 @@ HostMemory host_memory(const std::string& root = {}) {
 }
 
 /// The process's resident set, or 0 without /proc.
-template <class = Lazy>
-std::size_t resident_bytes(const std::string& root = {}) {
+inline std::size_t resident_bytes(const std::string& root = {}) {
   return procfs::field(procfs::read(root + "/proc/self/status"), "VmRSS:").value_or(0) * 1_KiB;
 }
 
 /// NUMA nodes that have cores of their own, at least 1. Nodes of memory alone (HBM, CXL) have
 /// none, and emulated nodes repeat their neighbour's.
-template <class = Lazy>
-int numa_node_count(const std::string& root = {}) {
+inline int numa_node_count(const std::string& root = {}) {
   const std::string nodes = root + "/sys/devices/system/node/";
   const std::string online = procfs::read(nodes + "online");  // Such as "0-3,8".
   int count = 0;

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include <spillway/core/bytes.hpp>
-#include <spillway/swap/detail/checksum.hpp>
+#include <spillway/core/detail/checksum.hpp>
 
 namespace spillway::detail {
 
@@ -22,25 +22,25 @@ inline std::uint64_t checksum_chunk_bytes(std::uint64_t total_bytes) {
 class ChunkChecksums {
  public:
   explicit ChunkChecksums(std::uint64_t chunk_bytes = unlimited) : chunk_bytes_(chunk_bytes) {
-    XXH3_64bits_reset(&state_);
+    xxhash::reset(state_);
   }
 
   void add(std::span<const std::byte> bytes) {
     while (!bytes.empty()) {
       if (filled_bytes_ == chunk_bytes_) {
-        full_.push_back(XXH3_64bits_digest(&state_));
-        XXH3_64bits_reset(&state_);
+        full_.push_back(xxhash::digest(state_));
+        xxhash::reset(state_);
         filled_bytes_ = 0;
       }
       const auto size = std::min<std::uint64_t>(bytes.size(), chunk_bytes_ - filled_bytes_);
-      XXH3_64bits_update(&state_, bytes.data(), size);
+      xxhash::update(state_, bytes.data(), size);
       filled_bytes_ += size;
       bytes = bytes.subspan(size);
     }
   }
 
   /// The last chunk may be short. No bytes at all make one empty chunk.
-  std::uint64_t last() const { return XXH3_64bits_digest(&state_); }
+  std::uint64_t last() const { return xxhash::digest(state_); }
   std::vector<std::uint64_t> all() const {
     std::vector<std::uint64_t> sums = full_;
     sums.push_back(last());
@@ -48,7 +48,7 @@ class ChunkChecksums {
   }
 
  private:
-  XXH3_state_t state_{};
+  xxhash::State state_{};
   std::uint64_t chunk_bytes_;
   std::uint64_t filled_bytes_ = 0;
   std::vector<std::uint64_t> full_;

@@ -2,13 +2,15 @@
 #pragma once
 
 // Only the C API is used, so nothing has to link the old C++ bindings.
-#ifndef OMPI_SKIP_MPICXX
+#pragma push_macro("OMPI_SKIP_MPICXX")
+#pragma push_macro("MPICH_SKIP_MPICXX")
+#undef OMPI_SKIP_MPICXX
+#undef MPICH_SKIP_MPICXX
 #define OMPI_SKIP_MPICXX 1
-#endif
-#ifndef MPICH_SKIP_MPICXX
 #define MPICH_SKIP_MPICXX 1
-#endif
 #include <mpi.h>
+#pragma pop_macro("OMPI_SKIP_MPICXX")
+#pragma pop_macro("MPICH_SKIP_MPICXX")
 
 #include <array>
 #include <atomic>

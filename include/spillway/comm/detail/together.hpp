@@ -28,10 +28,12 @@ std::vector<std::string> together(const Comm& comm, std::string_view label, Work
     } else {
       text = work();
     }
+  } catch (const Error& error) {
+    own = {.code = static_cast<int>(error.code()), .os_error = error.os_error()};
+    text = error.what();
+    failure = std::current_exception();
   } catch (const std::exception& thrown) {
-    const auto* error = dynamic_cast<const Error*>(&thrown);
-    own.code = static_cast<int>(error != nullptr ? error->code() : Errc::communication);
-    own.os_error = error != nullptr ? error->os_error() : 0;
+    own.code = static_cast<int>(Errc::communication);
     text = thrown.what();
     failure = std::current_exception();
   }

@@ -6,6 +6,8 @@
 #include <set>
 #include <utility>
 
+#include <spillway/version.hpp>
+
 namespace spillway::detail {
 
 struct Extent {

@@ -5,6 +5,8 @@
 #include <bit>
 #include <cstdint>
 
+#include <spillway/version.hpp>
+
 namespace spillway::detail {
 
 struct Bf16 {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <spillway/version.hpp>
+
 namespace spillway::detail {
 
 /// The only argument of classes and functions that are templates so that the compiler builds them,

@@ -13,14 +13,12 @@
 #include <string>
 
 #include <spillway/core/detail/extent_set.hpp>
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/io/options.hpp>
 
 namespace spillway::detail {
 
 /// An open regular file, direct where that is wanted and allowed.
-template <class = Lazy>
-class BasicFile : public std::enable_shared_from_this<BasicFile<>> {
+class File : public std::enable_shared_from_this<File> {
  public:
   enum class Mode {
     read,     ///< An existing file.
@@ -28,7 +26,7 @@ class BasicFile : public std::enable_shared_from_this<BasicFile<>> {
     replace,  ///< A new file that takes the path given at `commit`, and else vanishes.
   };
 
-  BasicFile(const std::filesystem::path& path, Mode mode, DirectIo policy)
+  File(const std::filesystem::path& path, Mode mode, DirectIo policy)
       : name_(mode == Mode::scratch ? concat("the swap file in '", path, '\'')
                                     : concat('\'', path, '\'')),
         path_(path),
@@ -48,9 +46,9 @@ class BasicFile : public std::enable_shared_from_this<BasicFile<>> {
       throw;
     }
   }
-  BasicFile(const BasicFile&) = delete;
-  BasicFile& operator=(const BasicFile&) = delete;
-  ~BasicFile() { close(); }
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File() { close(); }
 
   int fd() const { return fd_; }
   const std::filesystem::path& path() const { return path_; }
@@ -168,6 +166,5 @@ class BasicFile : public std::enable_shared_from_this<BasicFile<>> {
   int fd_ = -1;
   std::atomic<bool> direct_ = false;
 };
-using File = BasicFile<>;
 
 }  // namespace spillway::detail

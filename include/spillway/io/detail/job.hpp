@@ -12,7 +12,6 @@
 #include <span>
 #include <vector>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/core/direction.hpp>
 #include <spillway/io/detail/file.hpp>
 #include <spillway/io/detail/one_or_more.hpp>
@@ -39,9 +38,6 @@ struct Part {
   /// A write's window: its data, then zeros.
   void copy_to_staging() const {
     stream_copy(memory, data.data(), data.size());
-    end_copy();
-  }
-  void end_copy() const {
     stream_fence();
     // Even an empty memset can wait for the memory at its address.
     if (data.size() < window.bytes)
@@ -96,8 +92,7 @@ struct Job : std::enable_shared_from_this<Job> {
 
 using JobPtr = std::shared_ptr<Job>;
 
-template <class = Lazy>
-JobPtr make_job(Direction direction, const char* operation, std::string_view subject) {
+inline JobPtr make_job(Direction direction, const char* operation, std::string_view subject) {
   auto job = std::make_shared<Job>();
   job->direction = direction;
   job->operation = operation;
@@ -106,8 +101,7 @@ JobPtr make_job(Direction direction, const char* operation, std::string_view sub
 }
 
 /// The source of a write, in the form that parts hold. Nothing writes through it.
-template <class = Lazy>
-std::span<std::byte> as_source(std::span<const std::byte> bytes) {
+inline std::span<std::byte> as_source(std::span<const std::byte> bytes) {
   return {const_cast<std::byte*>(bytes.data()), bytes.size()};
 }
 
@@ -119,9 +113,8 @@ struct PartLimits {
 
 /// Adds parts that move `data` at `offset`: in place where file and memory are both aligned, and
 /// through staging elsewhere. A write must start aligned, and is padded with zeros.
-template <class = Lazy>
-void add_parts(Job& job, File& file, std::uint64_t offset, std::span<std::byte> data,
-               const PartLimits& limits) {
+inline void add_parts(Job& job, File& file, std::uint64_t offset, std::span<std::byte> data,
+                      const PartLimits& limits) {
   const std::size_t alignment = limits.alignment;
   const bool in_step = (reinterpret_cast<std::uintptr_t>(data.data()) - offset) % alignment == 0 &&
                        limits.direct_bytes != 0;

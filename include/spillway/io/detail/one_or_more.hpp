@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include <spillway/version.hpp>
+
 namespace spillway::detail {
 
 /// A list that allocates only for a second element. Small tensors have one part and one chunk, and

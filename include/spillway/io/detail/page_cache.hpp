@@ -5,7 +5,6 @@
 #include <deque>
 #include <memory>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/core/direction.hpp>
 #include <spillway/io/detail/file.hpp>
 #include <spillway/io/detail/out_of_memory.hpp>
@@ -13,8 +12,7 @@
 namespace spillway::detail {
 
 /// Bounds the page cache that buffered transfers use, by dropping all but the latest of them.
-template <class = Lazy>
-class BasicPageCacheTrail {
+class PageCacheTrail {
  public:
   static constexpr std::uint64_t limit_bytes = 32_MiB;
 
@@ -58,6 +56,5 @@ class BasicPageCacheTrail {
   std::deque<Use> trail_;
   std::uint64_t bytes_ = 0;
 };
-using PageCacheTrail = BasicPageCacheTrail<>;
 
 }  // namespace spillway::detail

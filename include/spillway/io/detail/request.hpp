@@ -3,7 +3,6 @@
 #include <optional>
 #include <vector>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/io/backend.hpp>
 #include <spillway/io/detail/job.hpp>
 
@@ -11,8 +10,7 @@ namespace spillway::detail {
 
 /// Parts that follow one another in one file, moved by one system call and whatever retries it
 /// takes. This class judges each result.
-template <class = Lazy>
-class BasicRequest {
+class Request {
  public:
   struct Member {
     JobPtr job;
@@ -25,7 +23,7 @@ class BasicRequest {
   /// Attempts in a row that may move nothing.
   static constexpr int max_idle_attempts = 64;
 
-  BasicRequest() { make_room(1); }
+  Request() { make_room(1); }
 
   std::span<Member> members() { return members_; }
   /// The buffer of each slice of staging that the parts hold.
@@ -170,6 +168,5 @@ class BasicRequest {
   bool was_direct_ = false;
   std::optional<Error> error_;
 };
-using Request = BasicRequest<>;
 
 }  // namespace spillway::detail

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include <spillway/core/bytes.hpp>
-#include <spillway/core/detail/lazy.hpp>
 
 namespace spillway::detail {
 
@@ -25,8 +24,7 @@ struct StagingBuffer {
 };
 
 /// Buffers that go free, filling, in flight and free again, each on its own. No locks or I/O.
-template <class = Lazy>
-class BasicStagingPool {
+class StagingPool {
  public:
   /// Cuts `memory` into equal buffers of at most about `buffer_bytes`.
   void add(std::span<std::byte> memory, std::size_t buffer_bytes, std::size_t alignment,
@@ -80,6 +78,5 @@ class BasicStagingPool {
   std::vector<StagingBuffer*> free_;
   StagingBuffer* filling_ = nullptr;
 };
-using StagingPool = BasicStagingPool<>;
 
 }  // namespace spillway::detail

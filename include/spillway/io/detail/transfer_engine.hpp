@@ -5,7 +5,6 @@
 #include <thread>
 #include <vector>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/io/backend.hpp>
 #include <spillway/io/detail/page_cache.hpp>
 #include <spillway/io/detail/thread.hpp>
@@ -14,10 +13,9 @@
 namespace spillway::detail {
 
 /// The I/O thread's work, apart from the backend: requests from the queue to their ends.
-template <class = Lazy>
-class BasicRequestTable {
+class RequestTable {
  public:
-  BasicRequestTable(TransferQueue& queue, std::size_t in_flight_bytes)
+  RequestTable(TransferQueue& queue, std::size_t in_flight_bytes)
       : queue_(queue), limit_bytes_(std::max(in_flight_bytes, queue.limits().direct_bytes)) {
     for (std::uint32_t tag = 0; tag < max_io_requests; ++tag) free_.push_back(tag);
     // The I/O thread allocates none of these.
@@ -163,7 +161,6 @@ class BasicRequestTable {
   IoStats totals_;  ///< Since the last `retire`.
   PageCacheTrail cache_;
 };
-using RequestTable = BasicRequestTable<>;
 
 /// A backend with the thread that drives it, so that transfers go on while callers compute.
 template <IoBackend Backend>

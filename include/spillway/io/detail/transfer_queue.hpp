@@ -6,7 +6,6 @@
 #include <list>
 #include <mutex>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/core/timer.hpp>
 #include <spillway/io/detail/request.hpp>
 #include <spillway/io/detail/thread.hpp>
@@ -17,12 +16,11 @@ enum class Urgency { demand, background };
 
 /// Where callers and the I/O thread meet. It decides what goes to the drive next: demand, then
 /// staged writes, then the background, each in order and merged with its neighbours in the file.
-template <class = Lazy>
-class BasicTransferQueue {
+class TransferQueue {
  public:
   /// `wake` rouses the I/O thread. `staged_part_bytes` is the least that a staging buffer holds.
-  BasicTransferQueue(const IoOptions& options, std::size_t alignment, std::size_t staged_part_bytes,
-                     std::function<void()> wake)
+  TransferQueue(const IoOptions& options, std::size_t alignment, std::size_t staged_part_bytes,
+                std::function<void()> wake)
       : options_(options), wake_(std::move(wake)) {
     if (options.request_bytes == 0 || options.request_bytes > 1_GiB) {
       fail(Errc::invalid_argument, "IoOptions: request_bytes (", options.request_bytes,
@@ -217,7 +215,7 @@ class BasicTransferQueue {
     const Lock lock = lock_briefly(mutex_);
     for (StagingBuffer* buffer : request.staging()) staging_.return_slice(*buffer);
     for (JobPtr& job : finished) {
-      for (Drain& drain : drains_) drain.jobs_left -= job->serial <= drain.last_serial ? 1 : 0;
+      for (Drain& drain : drains_) drain.jobs_left -= job->serial <= drain.last_serial ? 1U : 0U;
       job->done = true;
       if (job->staged && spent_.size() < spent_.capacity()) spent_.push_back(std::move(job));
     }
@@ -398,6 +396,5 @@ class BasicTransferQueue {
   double wait_seconds_ = 0;
   double staging_wait_seconds_ = 0;
 };
-using TransferQueue = BasicTransferQueue<>;
 
 }  // namespace spillway::detail

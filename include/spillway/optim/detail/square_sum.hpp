@@ -72,7 +72,7 @@ class SquareSum {
     run_widest([values, count, &total](auto) {
       using Doubles = double __attribute__((vector_size(32)));
       const auto add_four = [](Doubles& sum, const float* from) {
-        const Doubles wide{from[0], from[1], from[2], from[3]};
+        const Doubles wide{double(from[0]), double(from[1]), double(from[2]), double(from[3])};
         sum += wide * wide;
       };
       Doubles a{}, b{}, c{}, d{};
@@ -86,7 +86,7 @@ class SquareSum {
       }
       a = (a + b) + (c + d);
       double sum = (a[0] + a[1]) + (a[2] + a[3]);
-      for (; at < count; ++at) sum += double{values[at]} * double{values[at]};
+      for (; at < count; ++at) sum += double(values[at]) * double(values[at]);
       total = sum;
     });
     return total;

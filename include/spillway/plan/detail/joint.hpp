@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
@@ -11,7 +12,6 @@
 #include <vector>
 
 #include <spillway/core/detail/lazy.hpp>
-#include <spillway/core/detail/math.hpp>
 #include <spillway/plan/cost_model.hpp>
 #include <spillway/plan/detail/fusion.hpp>
 #include <spillway/plan/detail/gaps.hpp>
@@ -109,7 +109,7 @@ class JointSearch {
 
   /// From 1 to `most + 1`, with each order of magnitude as likely as the next.
   std::size_t random_count(std::size_t most) {
-    return static_cast<std::size_t>(math::pow(static_cast<double>(most) + 2, random()));
+    return static_cast<std::size_t>(std::pow(static_cast<double>(most) + 2, random()));
   }
 
   PerOp<double> paced(double pace) const {
@@ -202,11 +202,11 @@ class JointSearch {
       mean_bytes += static_cast<double>(gap.bytes) / static_cast<double>(problem_.gaps.size());
     }
     constexpr int points = 8;
-    const double ratio = std::max(2.0, math::pow(2 * top / mean_bytes, 1.0 / points));
-    for (int i = 1; i <= points; ++i) try_reserve(orders_.front(), top / math::pow(ratio, i));
+    const double ratio = std::max(2.0, std::pow(2 * top / mean_bytes, 1.0 / points));
+    for (int i = 1; i <= points; ++i) try_reserve(orders_.front(), top / std::pow(ratio, i));
     try_reserve(orders_.front(), 0);
     for (std::size_t i = 1; i < orders_.size(); ++i) try_reserve(orders_[i], best_reserve);
-    for (const double step : {math::sqrt(ratio), math::pow(ratio, 0.25)}) {
+    for (const double step : {std::sqrt(ratio), std::pow(ratio, 0.25)}) {
       const double centre = best_reserve;
       try_reserve(*best_order, centre * step);
       try_reserve(*best_order, centre / step);
@@ -227,7 +227,7 @@ class JointSearch {
 
     switch (random_below(from.schedule.writes.empty() ? 5 : 7)) {
       case 0: {  // Fuse more boldly, or less.
-        const FusionGoal fusion{math::exp2(random() * 6 - 5), from.fusion.link_free};
+        const FusionGoal fusion{std::exp2(random() * 6 - 5), from.fusion.link_free};
         return attempt(std::move(kept), fusion, from.behind);
       }
       case 1:

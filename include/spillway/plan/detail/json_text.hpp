@@ -1,4 +1,4 @@
-// Writes JSON values, so that a header that only writes needs no JSON library.
+// JSON strings and numbers for chrome_trace.hpp, which depends on no library.
 #pragma once
 
 #include <array>
@@ -8,6 +8,8 @@
 #include <cstdio>
 #include <string>
 #include <string_view>
+
+#include <spillway/version.hpp>
 
 namespace spillway::detail {
 
@@ -51,16 +53,6 @@ inline std::string json_number(double value) {
   if (!std::isfinite(value)) return "null";
   std::array<char, 32> digits{};
   return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr};
-}
-
-template <class Values, class ToText>
-std::string json_list(const Values& values, const char* separator, ToText&& to_text) {
-  std::string text = "[";
-  for (const auto& value : values) {
-    if (text.size() > 1) text += separator;
-    text += to_text(value);
-  }
-  return text + ']';
 }
 
 }  // namespace spillway::detail

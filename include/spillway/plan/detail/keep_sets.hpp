@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -9,7 +10,6 @@
 #include <vector>
 
 #include <spillway/core/detail/lazy.hpp>
-#include <spillway/core/detail/math.hpp>
 #include <spillway/plan/cost_model.hpp>
 #include <spillway/plan/detail/free_tree.hpp>
 #include <spillway/plan/detail/gaps.hpp>
@@ -64,15 +64,15 @@ std::vector<GapOrder> rank_gaps(const GapProblem& problem, const Model& model) {
     const double saved = reads * transfer_seconds(model, bytes, Direction::read) +
                          writes * transfer_seconds(model, bytes, Direction::write);
     const auto size = static_cast<double>(bytes);
-    const double spread = g * golden_ratio - math::floor(g * golden_ratio);
+    const double spread = g * golden_ratio - std::floor(g * golden_ratio);
     const double length = gap.keep_end - gap.begin;
     const double near = length * (1 + spread / 50);
     keys[0].emplace_back(near / (reads + writes), g);
     keys[1].emplace_back(near * size / std::max(saved, 1e-30), g);
-    keys[2].emplace_back(near / (reads + writes) / math::sqrt(math::sqrt(size)), g);
+    keys[2].emplace_back(near / (reads + writes) / std::sqrt(std::sqrt(size)), g);
     keys[3].emplace_back(length * (1 + spread) / (reads + writes), g);
     const double relief = reads * stall[gap.end] + writes * stall[gap.begin];
-    keys[4].emplace_back(math::sqrt(math::sqrt(math::sqrt(near))) / (0.05 + relief), g);
+    keys[4].emplace_back(std::sqrt(std::sqrt(std::sqrt(near))) / (0.05 + relief), g);
   }
   std::vector<GapOrder> orders;
   for (auto& keyed : keys) {

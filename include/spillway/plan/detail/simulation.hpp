@@ -2,12 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <string>
 #include <vector>
 
-#include <spillway/core/detail/math.hpp>
 #include <spillway/core/error.hpp>
 #include <spillway/plan/cost_model.hpp>
 #include <spillway/plan/detail/check_trace.hpp>
@@ -43,9 +43,8 @@ class Simulation {
       for (std::size_t period = 1; period <= history.size(); ++period) {
         const Clocks& earlier = history[history.size() - period];
         const double elapsed = now_ - earlier.now;
-        if (math::abs(clocks.link_lag - earlier.link_lag) <= 1e-10 * elapsed &&
-            math::abs(clocks.total_lag - earlier.total_lag) <=
-                1e-9 * (elapsed + clocks.total_lag)) {
+        if (std::abs(clocks.link_lag - earlier.link_lag) <= 1e-10 * elapsed &&
+            std::abs(clocks.total_lag - earlier.total_lag) <= 1e-9 * (elapsed + clocks.total_lag)) {
           return elapsed / static_cast<double>(period);
         }
       }

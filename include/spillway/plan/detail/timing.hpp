@@ -3,13 +3,13 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <vector>
 
 #include <spillway/core/detail/lazy.hpp>
-#include <spillway/core/detail/math.hpp>
 #include <spillway/plan/cost_model.hpp>
 #include <spillway/plan/detail/gaps.hpp>
 #include <spillway/plan/detail/schedule.hpp>
@@ -122,7 +122,7 @@ Timing time_jobs(const PerOp<double>& op_seconds, std::vector<LinkJob> jobs) {
     }
     const double seconds = now - origin;
     const double lag = std::max(0.0, link_free - now);
-    const bool repeats = math::abs(lag - last_lag) <= 1e-9 * seconds;
+    const bool repeats = std::abs(lag - last_lag) <= 1e-9 * seconds;
     if (repeats || step == max_steps) {
       timing.step_seconds =
           std::max(link_seconds, repeats ? seconds : (seconds + last_seconds) / 2);

@@ -6,10 +6,10 @@
 #include <unordered_map>
 #include <vector>
 
+#include <spillway/core/detail/checksum.hpp>
 #include <spillway/core/detail/lazy.hpp>
 #include <spillway/core/detail/pages.hpp>
 #include <spillway/store/detail/tensor.hpp>
-#include <spillway/swap/detail/checksum.hpp>
 
 namespace spillway::detail {
 

@@ -53,7 +53,7 @@ class BasicContentMap {
  private:
   using Pieces = std::map<std::uint64_t, Source>;
 
-  std::uint64_t end_of(Pieces::const_iterator piece) const {
+  std::uint64_t end_of(typename Pieces::const_iterator piece) const {
     return ++piece == pieces_.end() ? bytes_ : piece->first;
   }
 
@@ -70,7 +70,7 @@ class BasicContentMap {
   }
 
   /// The piece that begins at `offset`.
-  Pieces::iterator split(std::uint64_t offset) {
+  typename Pieces::iterator split(std::uint64_t offset) {
     if (offset == bytes_) return pieces_.end();
     const auto piece = std::prev(pieces_.upper_bound(offset));
     return piece->first == offset ? piece

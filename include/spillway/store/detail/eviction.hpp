@@ -1,9 +1,9 @@
 #pragma once
 
+#include <cmath>
 #include <set>
 
 #include <spillway/core/detail/lazy.hpp>
-#include <spillway/core/detail/math.hpp>
 #include <spillway/store/detail/entry.hpp>
 
 namespace spillway::detail {
@@ -25,7 +25,7 @@ class BasicEvictionOrder {
   /// Ages all earlier uses by a load of `turnovers` times the cache's size. If that makes weights
   /// too large, returns the factor by which the caller must scale each score and then `requeue`.
   double age(double turnovers) {
-    weight_ *= math::exp2(turnovers / half_life_turnovers);
+    weight_ *= std::exp2(turnovers / half_life_turnovers);
     return weight_ < 0x1p500 ? 1 : 1 / std::exchange(weight_, 1);
   }
 

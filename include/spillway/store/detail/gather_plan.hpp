@@ -9,8 +9,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include <spillway/core/detail/checksum.hpp>
 #include <spillway/plan/prefetch_scheduler.hpp>
-#include <spillway/swap/detail/checksum.hpp>
 
 namespace spillway::detail {
 

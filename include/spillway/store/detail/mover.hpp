@@ -6,7 +6,6 @@
 #include <vector>
 
 #include <spillway/core/detail/lazy.hpp>
-#include <spillway/store/detail/cache_flusher.hpp>
 #include <spillway/store/detail/meter.hpp>
 #include <spillway/store/detail/tensor.hpp>
 
@@ -133,8 +132,6 @@ class BasicMover {
       std::memset(to.data(), 0, to.size());
       return 0;
     }
-    // The drive is behind, so this read would wait anyway.
-    if (reading_bytes_ >= 1_MiB) flusher_.flush(to);
     JobPtr job = make_job(Direction::read, "fetch of", label_of(entry));
     if (source.value) {
       space_.plan_read(*job, source.value, piece.offset - source.value_start, to,
@@ -188,7 +185,6 @@ class BasicMover {
   void start(Arrival arrival, Urgency urgency) {
     const JobPtr job = std::move(arrival.job);
     Entry& entry = *arrival.entry;
-    const std::uint64_t reading = job->direction == Direction::read ? arrival.piece.bytes : 0;
     make_room_for_arrival();
     job->finish = [this, arrival = std::move(arrival),
                    first = std::move(job->finish)](Job& ended) mutable {
@@ -202,7 +198,6 @@ class BasicMover {
     entry.direction = job->direction;
     ++entry.jobs_running;
     ++jobs_running_;
-    reading_bytes_ += reading;
     queue_.submit(job, urgency);
   }
 
@@ -215,7 +210,6 @@ class BasicMover {
   void apply(const Arrival& arrival) {
     Entry& entry = *arrival.entry;
     --jobs_running_;
-    if (arrival.job->direction == Direction::read) reading_bytes_ -= arrival.piece.bytes;
     if (--entry.jobs_running == 0) entry.jobs.clear();
     if (arrival.job->error) {
       entry.error = arrival.job->error;
@@ -233,8 +227,6 @@ class BasicMover {
   SwapSpace& space_;
   Meter& meter_;
   std::size_t jobs_running_ = 0;
-  std::uint64_t reading_bytes_ = 0;
-  CacheFlusher flusher_;
   std::vector<Arrival> collected_;
 
   std::mutex arrivals_mutex_;  ///< Shared with the I/O thread.

@@ -1,12 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <memory>
 #include <unordered_map>
 #include <vector>
 
 #include <spillway/core/detail/lazy.hpp>
-#include <spillway/core/detail/math.hpp>
 #include <spillway/plan/trace.hpp>
 #include <spillway/store/detail/tensor.hpp>
 
@@ -90,7 +90,7 @@ struct BasicRecording {
       }
     }
     double unmatched = 1;  // They differ at least in where leases end.
-    for (const auto& [pair, bytes] : balance) unmatched += math::abs(bytes);
+    for (const auto& [pair, bytes] : balance) unmatched += std::abs(bytes);
     return std::min(1.0, unmatched / total);
   }
 

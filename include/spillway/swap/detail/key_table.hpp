@@ -6,7 +6,6 @@
 #include <string_view>
 #include <vector>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/swap/detail/key_index.hpp>
 #include <spillway/swap/detail/ticket_office.hpp>
 #include <spillway/swap/detail/write_gate.hpp>
@@ -15,10 +14,9 @@ namespace spillway::detail {
 
 /// Gives values keys, and makes the calls on one key take effect in order without waiting for one
 /// another. Thread-safe.
-template <class = Lazy>
-class BasicKeyTable {
+class KeyTable {
  public:
-  BasicKeyTable(TransferQueue& queue, SwapSpace& space, TicketOffice& tickets, const IoOptions& io)
+  KeyTable(TransferQueue& queue, SwapSpace& space, TicketOffice& tickets, const IoOptions& io)
       : queue_(queue),
         space_(space),
         tickets_(tickets),
@@ -210,6 +208,5 @@ class BasicKeyTable {
   std::size_t stored_keys_ = 0;
   std::uint64_t stored_bytes_ = 0;
 };
-using KeyTable = BasicKeyTable<>;
 
 }  // namespace spillway::detail

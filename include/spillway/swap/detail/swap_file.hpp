@@ -4,7 +4,6 @@
 #include <memory>
 
 #include <spillway/core/detail/extent_set.hpp>
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/io/detail/file.hpp>
 #include <spillway/io/detail/out_of_memory.hpp>
 
@@ -12,10 +11,9 @@ namespace spillway::detail {
 
 /// The room in one swap file. Extents are cut one after another from long runs, so that what is
 /// written together can share a request.
-template <class = Lazy>
-class BasicSwapFile {
+class SwapFile {
  public:
-  BasicSwapFile(std::shared_ptr<File> file, std::size_t alignment)
+  SwapFile(std::shared_ptr<File> file, std::size_t alignment)
       : file_(std::move(file)), alignment_(alignment) {
     unclaimed_.insert({0, std::uint64_t{1} << 62});
   }
@@ -96,6 +94,5 @@ class BasicSwapFile {
   std::uint64_t claimed_bytes_ = 0;
   int refusal_ = 0;
 };
-using SwapFile = BasicSwapFile<>;
 
 }  // namespace spillway::detail

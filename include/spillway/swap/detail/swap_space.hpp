@@ -6,9 +6,8 @@
 #include <mutex>
 #include <vector>
 
-#include <spillway/core/detail/lazy.hpp>
+#include <spillway/core/detail/checksum.hpp>
 #include <spillway/io/detail/transfer_queue.hpp>
-#include <spillway/swap/detail/checksum.hpp>
 #include <spillway/swap/detail/swap_file.hpp>
 
 namespace spillway::detail {
@@ -23,8 +22,7 @@ constexpr std::size_t chunk_bytes_for(std::size_t staging_bytes, std::size_t ali
 
 /// Nameless values in swap files. A value is written once, to room of its own, so a failed write
 /// harms no other. Thread-safe.
-template <class = Lazy>
-class BasicSwapSpace {
+class SwapSpace {
   struct Chunk {
     std::uint64_t start;   ///< In the value.
     std::uint64_t offset;  ///< In the file.
@@ -37,7 +35,7 @@ class BasicSwapSpace {
   /// Its room is free again when the last owner lets go, which jobs on it are too.
   class Value {
    public:
-    Value(BasicSwapSpace& space, std::size_t bytes) : space_(space), bytes_(bytes) {}
+    Value(SwapSpace& space, std::size_t bytes) : space_(space), bytes_(bytes) {}
     Value(const Value&) = delete;
     Value& operator=(const Value&) = delete;
     ~Value() { space_.give_back(chunks_); }
@@ -45,15 +43,15 @@ class BasicSwapSpace {
     std::size_t bytes() const { return bytes_; }
 
    private:
-    friend BasicSwapSpace;
-    BasicSwapSpace& space_;
+    friend SwapSpace;
+    SwapSpace& space_;
     std::size_t bytes_;
     OneOrMore<Chunk> chunks_;
   };
   using ValuePtr = std::shared_ptr<Value>;
 
-  BasicSwapSpace(TransferQueue& queue, const std::vector<std::filesystem::path>& dirs,
-                 std::uint64_t quota_bytes)
+  SwapSpace(TransferQueue& queue, const std::vector<std::filesystem::path>& dirs,
+            std::uint64_t quota_bytes)
       : limits_(queue.limits()), quota_bytes_(quota_bytes) {
     files_.reserve(dirs.size());
     for (const std::filesystem::path& dir : dirs) {
@@ -92,10 +90,10 @@ class BasicSwapSpace {
     };
   }
 
-  /// Copies a part of a planned write to its staging, and takes its checksum on the way.
+  /// Copies a part of a planned write to its staging, and takes its checksum.
   static void stage(Value& value, const Part& part) {
-    value.chunks_[part.item].checksum = copy_with_checksum(part.memory, part.data);
-    part.end_copy();
+    part.copy_to_staging();
+    value.chunks_[part.item].checksum = checksum(part.data);  // The copy has left it in the cache.
   }
 
   /// Makes `job` read and verify a stretch of `value`. It may start once the write has ended.
@@ -197,6 +195,5 @@ class BasicSwapSpace {
   std::uint32_t current_file_ = 0;
   std::uint64_t stripe_bytes_ = 0;
 };
-using SwapSpace = BasicSwapSpace<>;
 
 }  // namespace spillway::detail

@@ -4,7 +4,6 @@
 #include <filesystem>
 #include <mutex>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/core/tensor_view.hpp>
 #include <spillway/swap/detail/ticket_office.hpp>
 #include <spillway/swap/options.hpp>
@@ -12,11 +11,9 @@
 namespace spillway::detail {
 
 /// One raw file for each tensor, as DeepSpeed's swapper keeps them. Thread-safe.
-template <class = Lazy>
-class BasicTensorFiles {
+class TensorFiles {
  public:
-  BasicTensorFiles(TransferQueue& queue, TicketOffice& tickets)
-      : queue_(queue), tickets_(tickets) {}
+  TensorFiles(TransferQueue& queue, TicketOffice& tickets) : queue_(queue), tickets_(tickets) {}
 
   /// The file replaces any earlier one when it is whole.
   JobPtr write(const std::filesystem::path& path, const ConstTensorView& tensor,
@@ -116,6 +113,5 @@ class BasicTensorFiles {
   std::deque<Use> recent_;
   std::vector<Use> failed_;  ///< Until reported, they keep a read from seeing the older file.
 };
-using TensorFiles = BasicTensorFiles<>;
 
 }  // namespace spillway::detail

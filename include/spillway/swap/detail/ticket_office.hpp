@@ -3,17 +3,15 @@
 #include <deque>
 #include <mutex>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/io/detail/transfer_queue.hpp>
 #include <spillway/swap/ticket.hpp>
 
 namespace spillway::detail {
 
 /// Issues tickets, and sees to it that a failure in the background reaches the caller.
-template <class = Lazy>
-class BasicTicketOffice {
+class TicketOffice {
  public:
-  explicit BasicTicketOffice(TransferQueue& queue) : queue_(queue) {}
+  explicit TicketOffice(TransferQueue& queue) : queue_(queue) {}
 
   /// A ticket to which adding that many jobs does not throw, which would lose track of one.
   static Ticket with_room(std::size_t jobs) {
@@ -104,6 +102,5 @@ class BasicTicketOffice {
   std::deque<JobPtr> failed_;
   std::optional<Error> unlisted_;  ///< A failure that there was no memory to list.
 };
-using TicketOffice = BasicTicketOffice<>;
 
 }  // namespace spillway::detail

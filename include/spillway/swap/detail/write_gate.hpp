@@ -4,7 +4,6 @@
 #include <deque>
 #include <mutex>
 
-#include <spillway/core/detail/lazy.hpp>
 #include <spillway/swap/detail/swap_space.hpp>
 
 namespace spillway::detail {
@@ -12,10 +11,9 @@ namespace spillway::detail {
 /// Starts writes, and gives a borrowed one its room on disk only when the drive is nearly ready for
 /// it. By then earlier overwrites have freed theirs, so a batch of them takes little more disk than
 /// the data, and the caller does not wait for the file to grow. Thread-safe.
-template <class = Lazy>
-class BasicWriteGate {
+class WriteGate {
  public:
-  BasicWriteGate(TransferQueue& queue, SwapSpace& space, std::size_t window_bytes)
+  WriteGate(TransferQueue& queue, SwapSpace& space, std::size_t window_bytes)
       : queue_(queue), space_(space), window_bytes_(window_bytes) {}
 
   /// Gives a copying write its room at once, or throws `no_space`. `end` must follow.
@@ -99,6 +97,5 @@ class BasicWriteGate {
   std::size_t running_bytes_ = 0;
   std::atomic<std::size_t> reads_ = 0;
 };
-using WriteGate = BasicWriteGate<>;
 
 }  // namespace spillway::detail

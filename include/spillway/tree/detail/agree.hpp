@@ -10,8 +10,8 @@
 #include <vector>
 
 #include <spillway/comm/gather_values.hpp>
+#include <spillway/core/detail/checksum.hpp>
 #include <spillway/core/tensor_view.hpp>
-#include <spillway/swap/detail/checksum.hpp>
 
 namespace spillway::detail {
 

@@ -1,6 +1,4 @@
 // Training and checkpoints on a device store, against the same program on the CPU's.
-#pragma once
-
 #include <fstream>
 
 #include <spillway/checkpoint/checkpoint.hpp>

@@ -202,7 +202,7 @@ TEST_CASE("One rank's failure on a device is an error on every rank", "[ranks][d
   const std::optional<NcclComm> comm = sharding_ranks();
   if (!comm) return;
   const bool victim = comm->rank() == comm->size() - 1;
-  Rig rig(*comm, 1_MiB, 1_MiB, {.timeout_seconds = 3});
+  Rig rig(*comm, 1_MiB, 1_MiB);
   const std::size_t room = 1_MiB - rig.store.stats().device.used_bytes;
   const TensorId id = rig.add({6, 1000}, 1, rig.first_stream);
   const auto read = [&] { rig.expect(id, 1, rig.second_stream); };
@@ -240,16 +240,26 @@ TEST_CASE("One rank's failure on a device is an error on every rank", "[ranks][d
     SECTION("a read of the other kind of memory") {
       check_error(Errc::mismatch, [&] { rig.expect(id, 1, victim ? rig.host : rig.first_stream); });
     }
-    SECTION("NCCL, with a gather on its way") {
-      rig.store.prefetch(id);
-      if (victim) fake_nccl::fail_next_group(ncclSystemError, true);
-      check_error(Errc::communication, read);
-    }
-    SECTION("it leaves, with a gather on its way") {
-      rig.store.prefetch(id);
-      if (!victim) check_error(Errc::communication, read);
-    }
   }
+  CHECK(rig.right());
+}
+
+// On a busy machine the prefetch can time out too, which is the same error.
+TEST_CASE("A rank that drops out with a gather on its way is an error", "[ranks][double]") {
+  const NcclSession session;
+  const std::optional<NcclComm> comm = sharding_ranks();
+  if (!comm) return;
+  if (comm->size() == 1) return report_skip("dropping out needs two ranks");
+  const bool victim = comm->rank() == comm->size() - 1;
+  const bool leaves = GENERATE(false, true);
+  Rig rig(*comm, 1_MiB, 1_MiB, {.timeout_seconds = 1});
+  const TensorId id = rig.add({6, 1000}, 1, rig.first_stream);
+  if (victim && leaves) return void(error_of([&] { rig.store.prefetch(id); }));
+  check_error(Errc::communication, [&] {
+    rig.store.prefetch(id);
+    if (victim) fake_nccl::fail_next_group(ncclSystemError, true);
+    rig.expect(id, 1, rig.second_stream);
+  });
   CHECK(rig.right());
 }
 

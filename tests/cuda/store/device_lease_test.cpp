@@ -1,6 +1,4 @@
 // What a lease promises on a device: its order, its budgets, and what it moves.
-#pragma once
-
 #include "rig.hpp"
 
 namespace spillway::test {
@@ -172,10 +170,7 @@ TEST_CASE("copies go on while the engine is away") {
   GpuRig rig(64_KiB, 1_MiB);
   const Weights weights(rig.store, rig.dir, {512_KiB});
   rig.store.prefetch(weights.ids[0]);
-  for (int i = 0; i < 20'000 && rig.store.stats().device.bytes_to_device != 512_KiB; ++i) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  CHECK(rig.store.stats().device.bytes_to_device == 512_KiB);
+  wait_until([&] { return rig.store.stats().device.bytes_to_device == 512_KiB; });
   rig.expect(weights.ids[0], 0, rig.first);
   CHECK(rig.right());
   CHECK(rig.store.stats().device.demand_fetches == 0);

@@ -1,6 +1,4 @@
 // What planned steps move, and what they never do.
-#pragma once
-
 #include "rig.hpp"
 
 namespace spillway::test {

@@ -1,7 +1,5 @@
 // The store while CUDA calls fail, and while its waits are taken away.
-#pragma once
-
-#include "model_cases.hpp"
+#include "player.hpp"
 
 namespace spillway::test {
 

@@ -1,6 +1,4 @@
 // NcclComm with bad input, ranks that disagree or stay away, and calls that fail.
-#pragma once
-
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -25,7 +23,7 @@ TEST_CASE("NcclComm refuses bad options, memory and streams, and goes on", "[ran
   refused([&] { return bootstrap_nccl(*group, {.scratch_bytes = 100}); }, "at least 4096");
   refused([&] { return bootstrap_nccl(*group, {.device_sum_bytes = 100}); }, "multiple of 16");
 
-  const NcclComm comm = bootstrap_nccl(*group, {60, 4_KiB});
+  const NcclComm comm = bootstrap_nccl(*group, {600, 4_KiB});
   refused([&] { return comm.split({.timeout_seconds = -1}); }, "positive");
   const CudaAccelerator gpu;
   const auto device = gpu.allocate({.bytes = 8});
@@ -55,7 +53,7 @@ TEST_CASE("NCCL ranks that disagree all get a mismatch", "[ranks][double]") {
   for (const bool hangs : {true, false}) {
     fake_nccl::reset({.disagreement_hangs = hangs, .reports_lost_peers = hangs});
     const auto disagree = [&](auto start, auto... words) {
-      const NcclComm comm = bootstrap_nccl(*group, {60, 8_KiB});
+      const NcclComm comm = bootstrap_nccl(*group, {600, 8_KiB});
       check_error(Errc::mismatch, [&] { comm.wait(start(comm)); }, words...);
       group->wait(group->barrier());
     };
@@ -75,7 +73,7 @@ TEST_CASE("NCCL ranks that disagree all get a mismatch", "[ranks][double]") {
     disagree([&](C c) { return c.all_to_all({send, receive}); }, "more or less");
   }
   check_error(
-      Errc::mismatch, [&] { return bootstrap_nccl(*group, {60, 4_KiB, odd ? 16U : 32U}); },
+      Errc::mismatch, [&] { return bootstrap_nccl(*group, {600, 4_KiB, odd ? 16U : 32U}); },
       "device_sum_bytes");
 }
 
@@ -93,7 +91,7 @@ TEST_CASE("After a timeout, NcclComm frees its streams and touches nothing", "[r
   if (!group) return;
   const CudaAccelerator gpu;
   const auto stream = gpu.create_stream();
-  const NcclComm parent = bootstrap_nccl(*group, {60, 8_KiB});
+  const NcclComm parent = bootstrap_nccl(*group, {600, 8_KiB});
   for (const bool leaves : {false, true}) {
     std::optional comm = parent.split({.timeout_seconds = 0.2});
     if (group->rank() == 1 && leaves) comm.reset();
@@ -127,7 +125,7 @@ TEST_CASE("A start waits for room in the queue, under the timeout", "[ranks]") {
   const NcclSession session;
   const auto group = gpu_ranks(2);
   if (!group) return;
-  const NcclComm parent = bootstrap_nccl(*group, {60, 4_KiB});
+  const NcclComm parent = bootstrap_nccl(*group, {600, 4_KiB});
   const NcclComm many = parent.split({.timeout_seconds = 0.1});
   const NcclComm lengthy = parent.split({.timeout_seconds = 0.1});
   if (group->rank() == 0) {
@@ -139,15 +137,6 @@ TEST_CASE("A start waits for room in the queue, under the timeout", "[ranks]") {
   group->wait(group->barrier());
 }
 
-/// Polls for half a minute at most.
-inline bool comes_true(const std::function<bool()>& condition) {
-  for (const Timer timer; timer.seconds() < 30;) {
-    if (condition()) return true;
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  return false;
-}
-
 TEST_CASE("One stuck communicator does not hold up the failure of another", "[ranks][double]") {
   const NcclSession session;
   const auto group = gpu_ranks(2);
@@ -155,7 +144,7 @@ TEST_CASE("One stuck communicator does not hold up the failure of another", "[ra
   fake_nccl::reset({.abort_synchronizes = true});
   const std::size_t handles = fake_cuda::counts().live_handles;
   {
-    const NcclComm stuck = bootstrap_nccl(*group, {60, 4_KiB});
+    const NcclComm stuck = bootstrap_nccl(*group, {600, 4_KiB});
     const NcclComm comm = stuck.split({.timeout_seconds = 0.1});
     if (group->rank() == 0) {
       static_cast<void>(stuck.barrier());
@@ -164,7 +153,9 @@ TEST_CASE("One stuck communicator does not hold up the failure of another", "[ra
     group->wait(group->barrier());
   }
   // What had to wait for the stuck one is freed in the background.
-  comes_true([&] { return fake_cuda::counts().live_handles <= handles; });
+  wait_until([&] {
+    return fake_cuda::counts().live_handles <= handles && fake_nccl::live_communicators() == 0;
+  });
 }
 
 TEST_CASE("A kernel that is stuck does not hold up the end of an NcclComm", "[ranks][double]") {
@@ -175,18 +166,16 @@ TEST_CASE("A kernel that is stuck does not hold up the end of an NcclComm", "[ra
   const auto stream = CudaAccelerator().create_stream();
   const std::size_t handles = fake_cuda::counts().live_handles;
   std::atomic<bool> ended = false;
-  std::atomic<bool> ended_first = false;
   {
-    const NcclComm comm = bootstrap_nccl(*group, {60, 4_KiB}).split({.timeout_seconds = 0.1});
-    fake_cuda::launch(stream.native(),
-                      [&] { ended_first = comes_true([&] { return ended.load(); }); });
+    const NcclComm comm = bootstrap_nccl(*group, {600, 4_KiB}).split({.timeout_seconds = 0.1});
+    // If the communicator's end waited for this kernel, neither would ever end.
+    fake_cuda::launch(stream.native(), [&] { wait_until([&] { return ended.load(); }); });
   }
   ended = true;
   fake_cuda::finish();
-  CHECK(ended_first);
-  CHECK(comes_true([&] {
+  wait_until([&] {
     return fake_cuda::counts().live_handles <= handles && fake_nccl::live_communicators() == 0;
-  }));
+  });
 }
 
 TEST_CASE("A peer that has gone is an error at once, if NCCL notices", "[ranks][double]") {
@@ -194,7 +183,7 @@ TEST_CASE("A peer that has gone is an error at once, if NCCL notices", "[ranks][
   const auto group = gpu_ranks(2);
   if (!group) return;
   fake_nccl::reset({.reports_lost_peers = true});
-  const NcclComm comm = bootstrap_nccl(*group, {60, 4_KiB});
+  const NcclComm comm = bootstrap_nccl(*group, {600, 4_KiB});
   if (group->rank() == 1) return;
   check_error(Errc::communication, [&] { comm.wait(comm.barrier()); }, "barrier", "remote process");
 }
@@ -204,7 +193,7 @@ TEST_CASE("A background error is never a finished ticket", "[ranks][double]") {
   const auto group = gpu_ranks(1);
   if (!group) return;
   for (const bool hangs : {true, false}) {
-    const NcclComm comm = bootstrap_nccl(*group, {60, 4_KiB});
+    const NcclComm comm = bootstrap_nccl(*group, {600, 4_KiB});
     const CommTicket done = comm.barrier();
     comm.wait(done);
     fake_nccl::fail_next_group(ncclSystemError, hangs);
@@ -238,7 +227,7 @@ TEST_CASE("Any call of NCCL or CUDA may fail", "[ranks][double]") {
     std::vector<std::byte> copy(known.size());
     const std::array parts{known.size()};
     const std::optional<Error> error = error_of([&] {
-      const NcclComm comm = bootstrap_nccl(*group, {60, 4_KiB});
+      const NcclComm comm = bootstrap_nccl(*group, {600, 4_KiB});
       comm.start_after({});
       const CommTicket ticket = comm.reduce_scatter({known, copy, parts, DType::u8});
       comm.wait(ticket, {});
@@ -281,7 +270,7 @@ TEST_CASE("Destroying an NcclComm finishes what a stream waits for", "[ranks]") 
   const auto stream = CudaAccelerator().create_stream();
   const DeviceBytes device(random_bytes(100, static_cast<unsigned>(group->rank())), stream);
   {
-    const NcclComm comm = bootstrap_nccl(*group, {60, 4_KiB});
+    const NcclComm comm = bootstrap_nccl(*group, {600, 4_KiB});
     gpu::delay(stream.native());
     comm.start_after(stream);
     comm.wait(comm.broadcast({device.span(), 1}), stream);

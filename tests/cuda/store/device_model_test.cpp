@@ -1,32 +1,10 @@
 // The store's random programs over three tiers and several streams, while nothing fails and while
 // each call does.
-#pragma once
-
 #include <thread>
 
-#include "rig.hpp"
+#include "player.hpp"
 
 namespace spillway::test {
-
-using GpuPlayer = ModelPlayer<GpuStore, GpuEngine>;
-
-inline void play_steps(GpuRig& rig, GpuPlayer& player, int count, int moves, unsigned script) {
-  for (int i = 0; i < count; ++i) {
-    const auto error = error_of([&] {
-      const auto step = rig.store.step();
-      player.play(moves, script);
-    });
-    if (error) player.errors.push_back(error->code());
-  }
-}
-
-inline void check_player(GpuRig& rig, GpuPlayer& player) {
-  player.check_all();
-  rig.acc.synchronize();
-  REQUIRE(player.wrong.empty());
-  REQUIRE(player.errors.empty());
-  CHECK(rig.store.stats().peak_bytes <= rig.store.budget_bytes());
-}
 
 TEST_CASE("a store on a device agrees with a plain array") {
   for (unsigned seed = 0; seed < seed_count(6); ++seed) {

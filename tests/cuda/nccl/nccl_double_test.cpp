@@ -1,6 +1,4 @@
 // The double of NCCL is as strict as it says.
-#pragma once
-
 #include <array>
 #include <chrono>
 #include <thread>

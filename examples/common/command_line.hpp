@@ -1,0 +1,97 @@
+// What the programs add to CLI11: checks of values, and their exit statuses.
+#pragma once
+
+#include <charconv>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <string>
+#include <string_view>
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+
+#include <spillway/core/bytes.hpp>
+
+#include "common/usage.hpp"
+
+namespace cli {
+
+/// A transform that reads a size such as 256MiB.
+inline CLI::Validator size() {
+  const auto read = [](std::string& text) -> std::string {
+    try {
+      text = std::to_string(spillway::parse_bytes(text));
+      return {};
+    } catch (const spillway::Error& error) {
+      return error.what();
+    }
+  };
+  return {read, "SIZE"};
+}
+
+/// A transform that takes only finite, decimal numbers. CLI11 alone reads 010 as eight.
+template <class T>
+CLI::Validator at_least(T least) {
+  const auto read = [least](std::string& text) -> std::string {
+    const char* const end = CLI::detail::trim(text).data() + text.size();
+    T value{};
+    const auto [rest, error] = std::from_chars(text.data(), end, value);
+    if (error != std::errc() || rest != end || !std::isfinite(value) || value < least) {
+      return "'" + text + "' is not a " + (std::is_integral_v<T> ? "whole " : "") +
+             "number of at least " + std::to_string(static_cast<long long>(least));
+    }
+    if constexpr (std::is_integral_v<T>) text = std::to_string(value);
+    return {};
+  };
+  return {read, ""};
+}
+
+/// A check that keeps a forgotten value from making the next option a file's name.
+inline CLI::Validator path() {
+  const auto check = [](const std::string& text) {
+    return text.empty() || text.starts_with("--") ? "needs a value: a path" : "";
+  };
+  return {check, "PATH"};
+}
+
+/// False if an MPI launcher started this process as another rank.
+inline bool is_rank_zero() {
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"}) {
+    if (const char* rank = std::getenv(name)) return std::string_view(rank) == "0";
+  }
+  return true;
+}
+
+/// Runs `body(app)`, which adds its options and parses, as a program: 0 for success, 1 for a
+/// failure, 2 for a wrong command line.
+template <class Body>
+int run(const char* name, const char* description, Body body) noexcept try {
+  CLI::App app(description, name);
+  app.get_formatter()->label("Usage", "usage");
+  const auto usage = [&] { return app.help("", CLI::AppFormatMode::All); };
+  const auto refuse = [&](const std::exception& error) {
+    std::fprintf(stderr, "%s: %s\n\n%s", name, error.what(), usage().c_str());
+    return 2;
+  };
+  try {
+    body(app);
+  } catch (const CLI::CallForHelp&) {
+    if (is_rank_zero()) std::fputs(usage().c_str(), stdout);
+  } catch (const CLI::ParseError& error) {
+    return refuse(error);
+  } catch (const UsageError& error) {
+    return refuse(error);
+  }
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
+    throw std::runtime_error("cannot write to standard output");
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s: %s\n", name, error.what());
+  return 1;
+}
+
+}  // namespace cli

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include <spillway/core/detail/xxhash.hpp>
+
+namespace spillway::detail {
+
+/// XXH3-64 with seed 0, the same on every CPU and in every build.
+inline std::uint64_t checksum(std::span<const std::byte> bytes) {
+  return xxhash::hash(bytes.data(), bytes.size());
+}
+
+}  // namespace spillway::detail
