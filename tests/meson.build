@@ -224,7 +224,12 @@ endif
 
 subdir('compile')
 
-# Scripts, which run programs as a user would.
+# Scripts, which run programs as a user would. Under sanitizers, these leave out the cases that only
+# repeat the same code on more numbers.
+only = get_option('b_sanitize') == 'none' ? {} : {
+  'plan-program': 'CommandLine',
+  'programs-on-ranks': '-k resum -k fewer -k sigusr1 -k error',
+}
 data = meson.current_source_dir() / 'data'
 examples = [program['stream'], program['engine'], program['moe'], program['tune'], program['plan']]
 foreach name, args : {
@@ -233,7 +238,8 @@ foreach name, args : {
   'generate': [files('gpt2/generate_test.py'), program['gpt2'], data],
   'train-program': [files('gpt2/train/program_test.py'), program['gpt2'], data],
 }
-  test(name, python, args: ['-B', args], priority: 1, timeout: 900)
+  env = {'SPILLWAY_ONLY': only.get(name, '')}
+  test(name, python, args: ['-B', args], env: env, priority: 1, timeout: 900)
 endforeach
 
 foreach folder : ['shard', 'tree']
@@ -256,7 +262,9 @@ if mpi_dep.found()
     python,
     args: ['-B', files('gpt2/train/ranks_test.py'), program['gpt2'], program['fsdp-tp'], data, launcher],
     priority: 2,
-    kwargs: mpi_test_kwargs,
+    kwargs: mpi_test_kwargs + {
+      'env': mpi_test_kwargs['env'] + {'SPILLWAY_ONLY': only.get('programs-on-ranks', '')},
+    },
   )
   test(
     'comm-absent-rank',

@@ -10,7 +10,8 @@ from compile.toolchain import OPTIONAL, Toolchain
 from support.checks import Skipped, expect, run, run_checks
 
 HERE = ROOT / "tests/compile"
-LAYERS = "version.hpp core accel io comm plan swap shard tree store optim checkpoint spillway.hpp".split()  # noqa: SIM905
+LAYERS = ["version.hpp", "core", "accel", "io", "comm", "plan", "swap", "shard", "tree", "store"]
+LAYERS += ["optim", "checkpoint", "spillway.hpp"]
 
 
 def layers(_):
@@ -66,6 +67,13 @@ def vtables(tools):
     expect(ours == {"vtable for spillway::Error"}, f"the objects hold {sorted(ours)}")
 
 
+def all_inline(tools):
+    """What a header defines without `inline` would clash between two files of a program."""
+    (suite,) = tools.build.glob("tests/**/*all_tests.cpp.o")
+    strong = re.findall(r" [TDBR] (_ZN8spillway(?!4test)\w+)", run("nm", "--defined-only", suite))
+    expect(not strong, f"these are not inline: {strong}")
+
+
 def arithmetic(tools):
     run(*tools.cxx, *tools.flags, "-fsyntax-only", HERE / "arithmetic.cpp")
 
@@ -76,5 +84,6 @@ def misuse(tools):
 
 
 if __name__ == "__main__":
-    checks = [misuse, arithmetic, vtables, light_headers, macros, layers, umbrella, requirements]
+    checks = [misuse, arithmetic, vtables, all_inline, light_headers, macros, layers, umbrella]
+    checks += [requirements]
     run_checks(checks, sys.argv[2:], Toolchain(sys.argv[1]))

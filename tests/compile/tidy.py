@@ -13,8 +13,8 @@ from support.unite import unite
 
 SWITCHES = ["SPILLWAY_TEST_WITH_MPI", "SPILLWAY_GPT2_WITH_MPI", "FULL", 'SPILLWAY_TESTS_DIR=""']
 
-# These define what another file does.
-ALONE = ("catch2_main", "gpu_real", "without_train", "xxhash_host")
+# These define what another file does, or what must be global.
+ALONE = ("catch2_main", "cublas", "gpu_real", "without_train", "xxhash_host")
 
 
 def group_of(source):

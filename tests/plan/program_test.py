@@ -126,4 +126,4 @@ class CommandLine(unittest.TestCase):
 
 
 if __name__ == "__main__":
-    unittest.main(argv=sys.argv[:1])
+    unittest.main(argv=[sys.argv[0], *os.environ.get("SPILLWAY_ONLY", "").split()])

@@ -19,8 +19,10 @@ static_assert(cut(INT64_MAX, 2, 1).end == INT64_MAX);
 static_assert(fully_shard_layout(DType::f32, {6}, {2, 2}, Shard{0}).box(1) == Box{{3}, {2}});
 static_assert(StaticPlacements<Shard{0}, Shard{-1}>::layout(DType::f32, {5, 4}, {2, 3}).box(5) ==
               Box{{3, 4}, {2, 0}});
+#ifndef _GLIBCXX_DEBUG
 static_assert(StaticPlacements<FusedShard{0, {8, 4, 4}}>::layout(DType::f32, {16, 2}, {2})
                   .local_shape(1) == Shape{8, 2});
+#endif
 
 std::vector<std::int64_t> rows_of(const Layout& layout, int rank) {
   std::vector<std::int64_t> rows;

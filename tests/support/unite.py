@@ -18,19 +18,19 @@ from pathlib import Path
 DIRECTIVE = re.compile(r"#(include|if|ifdef|ifndef|elif|else|endif)")
 GLOBAL = re.compile(
     r'^(namespace (spillway|std|gpt2)\b|extern "C"|.*operator new|BOOST_HANA_ADAPT|#define [A-Z]'
-    r"|\w+ gpt2::|using namespace spillway::test::fake)",
+    r"|\w+ gpt2::)",
     re.M,
 )
 
 
 def needs_global_scope(source):
-    return GLOBAL.search(source.read_text()) is not None
+    return "support" in source.parts[-3:] or GLOBAL.search(source.read_text()) is not None
 
 
 def unite(sources):
     lines, programs = [], []
     for source in sources:
-        for line in filter(DIRECTIVE.match, source.read_text().splitlines()):
+        for line in filter(DIRECTIVE.match, source.read_text().replace("\\\n", "").splitlines()):
             local = re.match(r'#include "(.*)"', line)
             beside = local and (source.parent / local[1]).is_file()
             lines.append(f'#include "{source.parent / local[1]}"' if beside else line)

@@ -87,7 +87,7 @@ void sweep(Fault fault, bool for_good, std::optional<Errc> expected) {
     const auto succeeds = [&](auto action) {
       const auto error = error_of(action);
       if (error) REQUIRE(error->code() == expected);
-      errors += error ? 1 : 0;
+      errors += error ? 1U : 0U;
       return !error;
     };
     const auto write_all = [&](std::size_t round) {

@@ -85,7 +85,7 @@ inline Node node_from(const Json& json, const LazyDevice& device) {
     }
   } else {
     node.kind = json.begin().key();
-    for (const Json& item : json.begin().value()) {
+    for (const Json& item : json.front()) {
       if (node.kind == "dict") node.keys.push_back(item.at(0));
       node.items.push_back(node_from(node.kind == "dict" ? item.at(1) : item, device));
     }
