@@ -29,7 +29,7 @@ host_tests = {
   'comm': {'files': ['comm/comm'], 'ranks': 5},
   'plan': {'files': ['plan/scheduler', 'plan/formats']},
   'swap': {'files': ['swap/swapper', 'swap/swapper_model'], 'threads': true},
-  'real-faults': {'files': ['swap/real_faults']},
+  'real-faults': {'files': ['swap/real_faults', 'io/surroundings']},
   'out-of-memory': {'files': ['swap/out_of_memory'], 'hooked': true},
   'shard': {'files': ['shard/shard'], 'ranks': 8},
   'tree': {'files': ['tree/tree'], 'ranks': 8},
@@ -38,8 +38,8 @@ host_tests = {
   'lease-allocation': {'files': ['store/allocation'], 'hooked': true},
   'fully-shard': {'files': ['store/fully_shard'], 'ranks': 4, 'alone': false},
   'optim': {'files': ['optim/optimizer'], 'threads': true},
-  'safetensors': {'files': ['checkpoint/safetensors']},
-  'checkpoint': {'files': ['checkpoint/save']},
+  'safetensors': {'files': ['checkpoint/safetensors', 'checkpoint/folder']},
+  'checkpoint': {'files': ['checkpoint/save', 'checkpoint/series', 'checkpoint/crash']},
   'sharded-checkpoint': {'files': ['checkpoint/sharded'], 'ranks': 8, 'alone': false},
   'tokenizer': {'files': ['gpt2/tokenizer']},
   'trainer': {'files': ['gpt2/train/trainer']},
@@ -97,7 +97,15 @@ gpu_only = get_option('gpu_only')
 threads_only = get_option('b_sanitize') == 'thread'
 all_tests = gpu_only ? {} : host_tests
 compile_deps = gpu_only ? [test_dep] : [test_dep, gpt2_dep, dependency('libcrypto')]
-double_deps = []
+wrapped = 'open64 preadv64 pwritev64 pwrite64 fsync fdatasync ftruncate64 fallocate64 rename linkat'
+wrapped += ' mkdir unlink rmdir flock io_uring_queue_init'
+double_deps = [
+  declare_dependency(
+    link_args: '-Wl,--wrap=' + ',--wrap='.join(wrapped.split()),
+    link_whole: static_library('system-calls', 'support/system_calls.cpp', include_directories: '.', dependencies: spillway_dep),
+  ),
+]
+system_calls_dep = double_deps[0]
 if cuda_dep.found()
   subdir('cuda')
   all_tests += cuda_tests + (nccl_dep.found() ? nccl_tests : {})
@@ -136,7 +144,7 @@ linked = {'link_whole': cases, 'dependencies': [compile_deps, double_deps]}
 test_all = executable('test-all', kwargs: linked)
 test_hooked = executable('test-hooked', 'support/allocations.cpp', kwargs: linked)
 if cuda_dep.found() and not threads_only
-  test_gpu = executable('test-gpu', link_whole: cases, dependencies: [compile_deps, real_gpu_dep])
+  test_gpu = executable('test-gpu', link_whole: cases, dependencies: [compile_deps, system_calls_dep, real_gpu_dep])
 endif
 
 # The cases of over 2 GiB spend their time in the kernel, so they run once, without sanitizers.
@@ -236,6 +244,7 @@ foreach name, args : {
   'examples': [files('examples_test.py'), meson.project_source_root(), examples],
   'plan-program': [files('plan/program_test.py'), program['plan'], data],
   'generate': [files('gpt2/generate_test.py'), program['gpt2'], data],
+  'gpt2-files': [files('gpt2/files_test.py'), program['gpt2'], data],
   'train-program': [files('gpt2/train/program_test.py'), program['gpt2'], data],
 }
   env = {'SPILLWAY_ONLY': only.get(name, '')}

@@ -55,6 +55,29 @@ inline CLI::Validator path() {
   return {check, "PATH"};
 }
 
+/// The same for text, which may begin as an option does, unless it is one of `app`'s.
+inline CLI::Validator text(const CLI::App& app) {
+  const auto check = [&app](const std::string& value) {
+    const bool is_option = value.starts_with("--") &&
+                           app.get_option_no_throw(value.substr(0, value.find('='))) != nullptr;
+    return is_option ? "needs a value: some text" : "";
+  };
+  return {check, ""};
+}
+
+/// Adds an option that takes "1,2,3" once. CLI11 alone joins repeats, and drops empty items.
+template <class T>
+void add_list(CLI::App& app, const char* name, std::vector<T>& to, const char* help) {
+  const auto read = [name, &to](const std::string& list) {
+    for (std::string item : CLI::detail::split(list + ' ', ',')) {
+      const std::string fault = at_least(T{0})(item);
+      if (!fault.empty() || !CLI::detail::lexical_cast(CLI::detail::trim(item), to.emplace_back()))
+        throw CLI::ValidationError(name, fault);
+    }
+  };
+  app.add_option_function<std::string>(name, read, help)->type_name("LIST");
+}
+
 /// False if an MPI launcher started this process as another rank.
 inline bool is_rank_zero() {
   for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"}) {

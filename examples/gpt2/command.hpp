@@ -1,34 +1,23 @@
 // What the commands share: the store's flags, and the report at the end.
 #pragma once
 
-#include <array>
 #include <cstdio>
 #include <string>
 #include <vector>
 
 #include <nlohmann/json.hpp>
 
-#include <spillway/checkpoint/safetensors.hpp>
 #include <spillway/store/tensor_store.hpp>
 
 #include "common/usage.hpp"
-#include "gpt2/options.hpp"
+#include "gpt2/model_files.hpp"
 
 namespace gpt2 {
 
-/// What transformers keeps beside the weights.
-inline constexpr std::array model_files{"config.json",
-                                        "generation_config.json",
-                                        "tokenizer.json",
-                                        "tokenizer_config.json",
-                                        "vocab.json",
-                                        "merges.txt",
-                                        "special_tokens_map.json",
-                                        "added_tokens.json"};
-
 /// From --budget and --swap-dir, which is created if it is missing.
 inline spillway::StoreOptions store_options(const CommonOptions& flags) {
-  spillway::StoreOptions options{.budget = flags.budget_bytes};
+  spillway::StoreOptions options{.budget = flags.budget_bytes,
+                                 .io = {.allow_swap_in_memory = flags.allow_swap_in_memory}};
   if (options.budget < spillway::TensorStore<>::budget_for(0)) {
     throw cli::UsageError("--budget is " + spillway::format_bytes(options.budget) +
                           "; give it a unit, as in 64MiB");
@@ -51,20 +40,6 @@ inline spillway::AutoIo io_backend(const std::string& name) {
     throw std::runtime_error(why.substr(0, why.rfind(';')));
   }
   return backend;
-}
-
-/// Attaches --model. Returns `inputs` with the model's files added, which no output may replace.
-template <class Store>
-std::vector<std::filesystem::path> attach_model(Store& store, const CommonOptions& flags,
-                                                std::vector<std::filesystem::path> inputs = {}) {
-  const std::filesystem::path model = flags.model;
-  inputs.push_back(model / "model.safetensors.index.json");
-  for (const auto& file : spillway::attach_safetensors(store, model).files) {
-    inputs.push_back(file.path);
-  }
-  for (const char* name : model_files) inputs.push_back(model / name);
-  cli::check_output("--timeline", flags.timeline, inputs);
-  return inputs;
 }
 
 /// The fields of --json that every command has.

@@ -32,6 +32,26 @@ struct Config {
   }
 };
 
+inline std::string read_file(const std::filesystem::path& path) {
+  std::ifstream in(path, std::ios::binary);
+  if (in) return {std::istreambuf_iterator<char>(in), {}};
+  const int number = errno;
+  throw spillway::Error(
+      spillway::Errc::io,
+      "cannot read '" + path.string() + "': " + std::generic_category().message(number), number);
+}
+
+/// A config.json's text, made true of the one f32 file that training writes.
+inline std::string as_exported(const std::string& text) {
+  const auto original = nlohmann::ordered_json::parse(text);
+  auto json = original;
+  json.erase("transformers_weights");
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (json.contains(key) && !json[key].is_null()) json[key] = "float32";
+  }
+  return json == original ? text : json.dump(2) + '\n';
+}
+
 /// Reads `config.json` in a model's folder.
 inline Config read_config(const std::filesystem::path& dir) {
   const std::filesystem::path path = dir / "config.json";
@@ -39,13 +59,14 @@ inline Config read_config(const std::filesystem::path& dir) {
     return spillway::Error(spillway::Errc::bad_format, "'" + path.string() + "': " + why);
   };
   std::error_code ignored;
-  if (!std::filesystem::is_regular_file(path, ignored)) {
+  if (!std::filesystem::is_regular_file(path, ignored) && ignored != std::errc::permission_denied) {
     throw refusal("there is no such file; --model takes a folder with config.json and safetensors");
   }
-  if (std::filesystem::file_size(path, ignored) > (1 << 20)) throw refusal("it is over 1 MiB");
+  if (!ignored && std::filesystem::file_size(path, ignored) > (1 << 20))
+    throw refusal("it is over 1 MiB");
   nlohmann::json json;
   try {
-    json = nlohmann::json::parse(std::ifstream(path));
+    json = nlohmann::json::parse(read_file(path));
   } catch (const nlohmann::json::exception& error) {
     throw refusal(std::string("it is not JSON: ") + error.what());
   }

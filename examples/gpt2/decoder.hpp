@@ -41,12 +41,15 @@ class Decoder {
     const std::int64_t scores = (context + 15) / 16 * 16;
     const std::int64_t widest =
         std::max({3 * config.width, config.inner, weights_.head.tiles[0].rows});
+    const std::size_t float_bytes = weights_.largest_lease_bytes * (weights_.has_16_bits ? 2 : 1);
     const auto activation_bytes =
-        static_cast<std::size_t>(4 * tokens * (2 * config.width + widest + scores));
+        static_cast<std::size_t>(4 * tokens * (2 * config.width + widest + scores)) +
+        (weights_.has_16_bits
+             ? std::max(float_bytes, static_cast<std::size_t>(4 * tokens * config.width))
+             : 0);
     // Eigen's products pack a copy of each operand, but not for a single token.
     const std::size_t packing_bytes =
-        tokens == 1 ? 0
-                    : weights_.largest_lease_bytes + static_cast<std::size_t>(4 * tokens * widest);
+        tokens == 1 ? 0 : float_bytes + static_cast<std::size_t>(4 * tokens * widest);
     check_budget(activation_bytes + packing_bytes, can_spill);
     activations_ = store.reserve(activation_bytes);
     packing_bytes_ = packing_bytes;
@@ -137,26 +140,26 @@ class Decoder {
     store_.prefetch(positions);
     for (const int id : ids) store_.prefetch(row(tokens, id));
     for (std::size_t i = 0; i < ids.size(); ++i) {
-      const auto token = store_.read(row(tokens, ids[i]), {.record = false});
+      const Floats token(store_.read(row(tokens, ids[i]), {.record = false}));
       x.row(static_cast<Eigen::Index>(i)) = vector(token);
     }
-    const auto position = store_.read(positions, {.record = false});
+    const Floats position(store_.read(positions, {.record = false}));
     x += matrix(position);
   }
 
   void normalise(Out out, In x, const Norm& norm) {
-    const auto weight = store_.read(norm.weight);
-    const auto bias = store_.read(norm.bias);
+    const Floats weight(store_.read(norm.weight));
+    const Floats bias(store_.read(norm.bias));
     layer_norm(out, x, vector(weight), vector(bias), config_.epsilon);
   }
 
   /// out += x W + b
   void add_linear(Out out, In x, const Linear& linear) {
     for (const Tile& tile : linear.weight.tiles) {
-      const auto weight = store_.read(tile.id);
+      const Floats weight(store_.read(tile.id));
       add_product(out, x.middleCols(tile.first_row, tile.rows), matrix(weight));
     }
-    const auto bias = store_.read(linear.bias);
+    const Floats bias(store_.read(linear.bias));
     out.rowwise() += vector(bias);
   }
 
@@ -208,7 +211,7 @@ class Decoder {
     float best = -std::numeric_limits<float>::infinity();
     std::int64_t best_id = 0;
     for (const Tile& tile : weights_.head.tiles) {
-      const auto rows = store_.read(tile.id);
+      const Floats rows(store_.read(tile.id));
       auto logits = wide_.topLeftCorner(x.rows(), tile.rows);
       product_with_transpose(logits.bottomRows(1), x.bottomRows(1), matrix(rows));
       for (std::int64_t i = 0; i < tile.rows; ++i) {

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <fstream>
 #include <span>
 #include <string>
 #include <utility>
@@ -11,6 +10,7 @@
 #include <nlohmann/json.hpp>
 
 #include <spillway/core/shape.hpp>
+#include <spillway/io/atomic_file.hpp>
 
 namespace gpt2 {
 
@@ -20,10 +20,7 @@ class FloatFile {
  public:
   using Listing = std::vector<std::pair<std::string, spillway::Shape>>;
 
-  FloatFile(std::filesystem::path path, const Listing& tensors)
-      : path_(replaceable(std::move(path))),
-        partial_(path_.string() + ".partial"),
-        out_(partial_, std::ios::binary) {
+  FloatFile(const std::filesystem::path& path, const Listing& tensors) : file_(path) {
     nlohmann::json header = {{"__metadata__", {{"format", "pt"}}}};
     std::int64_t end = 0;
     for (const auto& [name, shape] : tensors) {
@@ -34,53 +31,22 @@ class FloatFile {
     }
     std::string text = header.dump();
     text.resize((text.size() + 7) / 8 * 8, ' ');
-    for (int shift = 0; shift < 64; shift += 8) out_.put(static_cast<char>(text.size() >> shift));
-    out_ << text;
-    data_start_ = 8 + std::ssize(text);
-    check();
-  }
-  FloatFile(const FloatFile&) = delete;
-  FloatFile& operator=(const FloatFile&) = delete;
-  ~FloatFile() {
-    std::error_code gone_after_finish;
-    std::filesystem::remove(partial_, gone_after_finish);
+    const std::uint64_t length = text.size();
+    file_.write(0, std::as_bytes(std::span(&length, 1)));
+    file_.write(sizeof length, std::as_bytes(std::span(text)));
+    data_start_ = sizeof length + length;
   }
 
   /// `element` counts from the start of the first tensor.
   void write(std::int64_t element, std::span<const float> values) {
-    out_.seekp(data_start_ + 4 * element);
-    out_.write(reinterpret_cast<const char*>(values.data()), 4 * std::ssize(values));
-    check();
+    file_.write(data_start_ + 4 * static_cast<std::uint64_t>(element), std::as_bytes(values));
   }
 
-  void finish() {
-    out_.close();
-    check();
-    std::filesystem::rename(partial_, path_);
-  }
+  void finish() { file_.commit(); }
 
  private:
-  /// The rename would put a plain file in the place of a pipe or a device.
-  static std::filesystem::path replaceable(std::filesystem::path path) {
-    if (std::error_code absent; std::filesystem::is_other(path, absent)) {
-      throw std::runtime_error("cannot write '" + path.string() + "': it is not a plain file");
-    }
-    return path;
-  }
-
-  void check() const {
-    if (out_) return;
-    const int number = errno;
-    throw spillway::Error(
-        spillway::Errc::io,
-        "cannot write '" + path_.string() + "': " + std::generic_category().message(number),
-        number);
-  }
-
-  std::filesystem::path path_;
-  std::filesystem::path partial_;
-  std::ofstream out_;
-  std::int64_t data_start_ = 0;
+  spillway::AtomicFile file_;
+  std::uint64_t data_start_ = 0;
 };
 
 }  // namespace gpt2

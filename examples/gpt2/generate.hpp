@@ -25,7 +25,9 @@ class Generation {
         store_(store_options(flags), io_backend(flags.backend)),
         config_(read_config(flags.model)) {
     read_prompt();
-    cli::check_output("--logits", flags.logits, attach_model(store_, flags));
+    std::vector<std::filesystem::path> inputs;
+    attach_model(store_, config_, flags, inputs);
+    cli::check_output("--logits", flags.logits, inputs);
   }
 
   void run() {

@@ -14,6 +14,7 @@ void add_common(CLI::App& app, gpt2::CommonOptions& to) {
       ->required();
   app.add_option("--swap-dir", to.swap_dir, "lets what changes spill to this folder")
       ->check(cli::path());
+  app.add_flag("--allow-swap-in-memory", to.allow_swap_in_memory, "accepts a --swap-dir on tmpfs");
   app.add_option("--backend", to.backend, "how to read and write")
       ->check(CLI::IsMember({"auto", "io_uring", "threads"}));
   app.add_option("--timeline", to.timeline, "writes the run in Chrome trace format, for Perfetto")
@@ -24,10 +25,8 @@ void add_common(CLI::App& app, gpt2::CommonOptions& to) {
 void add_generate(CLI::App& program, gpt2::GenerateOptions& to) {
   CLI::App& app = *program.add_subcommand("generate", "Decodes tokens greedily.");
   add_common(app, to);
-  app.add_option("--prompt", to.prompt, "the text to continue");
-  app.add_option("--ids", to.ids, "the prompt as token ids: 1,2,3")
-      ->delimiter(',')
-      ->transform(cli::at_least(0));
+  app.add_option("--prompt", to.prompt, "the text to continue")->check(cli::text(app));
+  cli::add_list(app, "--ids", to.ids, "the prompt as token ids: 1,2,3");
   app.add_option("--new-tokens", to.new_tokens, "how many to decode")
       ->transform(cli::at_least(0))
       ->required();
@@ -54,13 +53,14 @@ void add_train(CLI::App& program, gpt2::TrainOptions& to) {
   number("--batch", to.batch, 1, "sequences in a step (4)");
   number("--tokens", to.tokens, 2, "tokens in a sequence (256, or the model's context if less)");
   number("--lr", to.learning_rate, 0.0, "the learning rate (0.001)");
-  number("--betas", to.betas, 0.0, "AdamW's betas (0.9,0.999)")->delimiter(',');
+  cli::add_list(app, "--betas", to.betas, "AdamW's betas (0.9,0.999)");
   number("--eps", to.epsilon, 0.0, "AdamW's epsilon (1e-8)");
   number("--weight-decay", to.weight_decay, 0.0, "on every parameter (0.01)");
   number("--clip", to.clip, 0.0, "the largest global gradient norm (0: no clipping)");
   path("--save", to.save, "keeps two checkpoints in PATH/state, and writes PATH/model at the end");
   number("--save-every", to.save_every, 1U, "steps between checkpoints (100)");
-  path("--resume", to.resume, "goes on from the newest checkpoint in PATH/state");
+  path("--resume", to.resume,
+       "goes on from the newest checkpoint in PATH/state, with its settings");
   app.add_option("--sweep", to.sweep, "when the optimizer runs; it changes no result")
       ->check(CLI::IsMember({"overlapped", "after", "alternating"}));
   app.add_flag("--on-demand", to.on_demand, "turns prefetching off");
@@ -79,7 +79,7 @@ int main(int argc, char** argv) {
         ->add_option("--model", seeded, "the folder to write")
         ->check(cli::path())
         ->required();
-    app.require_subcommand(1);
+    app.require_subcommand(0, 1);
 
     if (argc > 1 && std::string_view(argv[1]) == "train") {
       return gpt2::train_command([&] { return app.parse(argc, argv), train; });
@@ -87,6 +87,6 @@ int main(int argc, char** argv) {
     app.parse(argc, argv);
     if (app.got_subcommand("generate")) return gpt2::Generation(generate).run();
     if (app.got_subcommand("seed")) return gpt2::seed_command(seeded);
-    throw cli::UsageError("the command must come first");
+    throw cli::UsageError("give a command first: generate, train or seed");
   });
 }

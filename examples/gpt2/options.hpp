@@ -13,6 +13,7 @@ struct CommonOptions {
   std::string model;
   std::size_t budget_bytes = 0;
   std::string swap_dir;
+  bool allow_swap_in_memory = false;
   std::string backend = "auto";
   std::string timeline;
   bool json = false;

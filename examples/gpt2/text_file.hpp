@@ -31,8 +31,10 @@ class TextFile {
     std::int32_t mark_bytes = 0;
     const char* const marked = ucnv_detectUnicodeSignature(
         raw_.data(), static_cast<std::int32_t>(raw_.size()), &mark_bytes, &status);
-    encoding_ = marked != nullptr ? marked : "UTF-8";
-    raw_.erase(0, static_cast<std::size_t>(mark_bytes));
+    // UTF-7's mark is plain text in UTF-8.
+    const bool has_mark = marked != nullptr && std::string_view(marked) != "UTF-7";
+    encoding_ = has_mark ? marked : "UTF-8";
+    raw_.erase(0, has_mark ? static_cast<std::size_t>(mark_bytes) : 0);
     from_.adoptInstead(ucnv_open(encoding_.c_str(), &status));
     to_.adoptInstead(ucnv_open("UTF-8", &status));
     ucnv_setToUCallBack(from_.getAlias(), UCNV_TO_U_CALLBACK_STOP, nullptr, nullptr, nullptr,

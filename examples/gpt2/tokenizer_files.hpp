@@ -9,57 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include <nlohmann/json.hpp>
-
-#include <spillway/core/error.hpp>
+#include <spillway/core/json_reader.hpp>
 
 namespace gpt2 {
-
-/// Streams JSON to `visit(keys, value)`: a document of a vocabulary takes ten times its file.
-/// Visits each scalar, and each object or array, as an empty one, when it ends. An array's element
-/// has an empty key.
-template <class Visit>
-struct JsonScalars {
-  using Json = nlohmann::json;
-
-  bool null() { return emit(nullptr); }
-  bool boolean(bool value) { return emit(value); }
-  bool number_integer(std::int64_t value) { return emit(value); }
-  bool number_unsigned(std::uint64_t value) { return emit(value); }
-  bool number_float(double value, const std::string&) { return emit(value); }
-  bool string(const std::string& value) { return emit(value); }
-  bool binary(const Json::binary_t&) { return true; }
-  bool key(const std::string& name) {
-    keys.back() = name;
-    return true;
-  }
-  bool start_object(std::size_t) { return open(); }
-  bool start_array(std::size_t) { return open(); }
-  bool end_object() { return close(Json::object()); }
-  bool end_array() { return close(Json::array()); }
-  bool parse_error(std::size_t position, const std::string&, const std::exception&) {
-    problem = "it is not valid UTF-8 JSON at byte " + std::to_string(position);
-    return false;
-  }
-
-  bool emit(const Json& value) {
-    visit(keys, value);
-    return true;
-  }
-  bool open() {
-    keys.emplace_back();
-    if (keys.size() > 32) problem = "it is nested more than 32 levels deep";
-    return problem.empty();
-  }
-  bool close(const Json& empty) {
-    keys.pop_back();
-    return emit(empty);
-  }
-
-  Visit visit;
-  std::vector<std::string> keys{};
-  std::string problem{};
-};
 
 /// What the files say, with tokens still spelled in the printable alphabet that they use for bytes.
 class TokenizerFiles {
@@ -102,7 +54,7 @@ class TokenizerFiles {
 
  private:
   using Json = nlohmann::json;
-  using Keys = std::vector<std::string>;
+  using Keys = std::span<const std::string>;
 
   static constexpr int max_tokens = 1 << 20;
 
@@ -140,16 +92,32 @@ class TokenizerFiles {
     }
   }
 
+  /// Visits each scalar, and each object or list, as an empty one, when it ends. A document of a
+  /// vocabulary would take ten times its file.
   void read_json(const std::filesystem::path& file,
                  void (TokenizerFiles::*on_value)(const Keys&, const Json&)) {
-    const auto visit = [&](const Keys& keys, const Json& value) { (this->*on_value)(keys, value); };
-    JsonScalars<decltype(visit)> scalars{visit};
-    if (!Json::sax_parse(open(file), &scalars)) refuse(scalars.problem);
+    std::ifstream stream = open(file);
+    std::string piece(1 << 16, '\0');
+    const auto next = [&] {
+      stream.read(piece.data(), std::ssize(piece));
+      return std::string_view(piece.data(), static_cast<std::size_t>(stream.gcount()));
+    };
+    try {
+      spillway::read_json(next, [&](const spillway::JsonField& root) {
+        if (root.closing() || root.value().is_primitive())
+          (this->*on_value)(root.keys(), root.value());
+      });
+    } catch (const spillway::Error& error) {
+      refuse(error.what());
+    } catch (const std::invalid_argument& error) {
+      refuse(error.what());
+    }
   }
 
   int id_of(const std::string& token, const Json& id) const {
     if (!id.is_number_unsigned() || id.get<std::uint64_t>() >= max_tokens) {
-      refuse("the id of '" + token + "' is not a whole number below " + std::to_string(max_tokens));
+      throw std::invalid_argument("the id of '" + token + "' is not a whole number below " +
+                                  std::to_string(max_tokens));
     }
     return id.get<int>();
   }
@@ -157,7 +125,8 @@ class TokenizerFiles {
   void add_token(const std::string& token, const Json& id) {
     const auto index = static_cast<std::size_t>(id_of(token, id));
     if (index >= tokens.size()) tokens.resize(index + 1);
-    if (!tokens[index].empty()) refuse("two tokens have the id " + std::to_string(index));
+    if (!tokens[index].empty())
+      throw std::invalid_argument("two tokens have the id " + std::to_string(index));
     tokens[index] = token;
   }
 
@@ -191,7 +160,7 @@ class TokenizerFiles {
   void on_added_token_value(const Keys& keys, const Json& value) {
     if (keys.size() == 2) {
       if (pending_.text.empty() || pending_.id < 0)
-        refuse("an added token lacks its content or id");
+        throw std::invalid_argument("an added token lacks its content or id");
       added.push_back(std::exchange(pending_, {}));
     } else if (keys[2] == "content" && value.is_string()) {
       pending_.text = value.get<std::string>();
@@ -211,7 +180,9 @@ class TokenizerFiles {
         (name == "pre_tokenizer.use_regex" && value == false) ||
         (value == true && (name == "model.ignore_merges" || name == "added_tokens.lstrip" ||
                            name == "added_tokens.rstrip" || name == "added_tokens.single_word"));
-    if (differs) refuse(name + " is " + value.dump() + ", so it is not a GPT-2 tokenizer");
+    if (differs)
+      throw std::invalid_argument(name + " is " + value.dump() +
+                                  ", so it is not a GPT-2 tokenizer");
   }
 
   std::filesystem::path file_;  // The one being read.

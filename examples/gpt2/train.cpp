@@ -7,7 +7,6 @@
 #include <cmath>
 #include <csignal>
 #include <cstdio>
-#include <memory>
 #include <numeric>
 #include <sstream>
 #include <system_error>
@@ -98,26 +97,25 @@ Corpus corpus_from(const TrainOptions& flags, const Config& config) {
   return corpus;
 }
 
-/// After a failure or a crash, `path` is the old file or the new one, whole.
-void replace_file(const fs::path& path, std::string_view text) {
-  const fs::path partial = path.parent_path() / ".partial";
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(partial.c_str(), "wb"),
-                                                             &std::fclose);
-  if (!file || std::fwrite(text.data(), 1, text.size(), file.get()) != text.size() ||
-      std::fflush(file.get()) != 0 || ::fsync(::fileno(file.get())) != 0) {
-    const int cause = errno;
-    throw std::system_error(cause, std::generic_category(), "cannot write '" + path.string() + "'");
+/// Gives each setting that has no flag the value that the resumed run had.
+TrainOptions with_saved_settings(TrainOptions flags) {
+  if (flags.resume.empty()) return flags;
+  std::istringstream saved(
+      spillway::read_training_state(fs::path(flags.resume) / "state").metadata["settings"]);
+  for (std::string name, value; saved >> name >> value;) {
+    if (name == "--batch" && !flags.batch && flags.batches.empty()) flags.batch = std::stoi(value);
+    if (name == "--tokens" && !flags.tokens && flags.batches.empty())
+      flags.tokens = std::stoi(value);
+    const double first = std::strtod(value.c_str(), nullptr);
+    if (name == "--lr") flags.learning_rate = flags.learning_rate.value_or(first);
+    if (name == "--eps") flags.epsilon = flags.epsilon.value_or(first);
+    if (name == "--weight-decay") flags.weight_decay = flags.weight_decay.value_or(first);
+    if (name == "--clip") flags.clip = flags.clip.value_or(first);
+    if (name == "--betas" && flags.betas.empty()) {
+      flags.betas = {first, std::strtod(value.c_str() + (value.find(',') + 1), nullptr)};
+    }
   }
-  fs::rename(partial, path);
-}
-
-void copy_model_files(const fs::path& from, const fs::path& to) {
-  fs::create_directories(to);
-  for (const char* name : model_files) {
-    std::ifstream in(from / name, std::ios::binary);
-    const std::string text(std::istreambuf_iterator<char>(in), {});
-    if (!text.empty()) replace_file(to / name, text);
-  }
+  return flags;
 }
 
 class Training {
@@ -134,7 +132,8 @@ class Training {
     for (const fs::path run : {flags.resume, flags.save}) {
       if (!run.empty()) inputs.insert(inputs.end(), {run / "state", run / "model"});
     }
-    attach_model(store_, flags, inputs);
+    const spillway::SafetensorsListing listing = attach_model(store_, config_, flags, inputs);
+    const std::map<TensorId, TensorId> narrow = widen_model(store_, listing, config_.tied);
     trainer_.emplace(store_, optimizer_, config_,
                      TrainerOptions{.sequences = corpus_.sequences,
                                     .tokens = corpus_.tokens,
@@ -143,7 +142,12 @@ class Training {
                                     .sweep = sweep_from(flags.sweep),
                                     .rank = ranks.rank(),
                                     .ranks = ranks.size()});
+    if (!flags_.save.empty() && ranks.rank() == 0) lock_.emplace(flags_.save);
     if (!flags_.resume.empty()) resume();
+    for (const spillway::TiledTensor& tensor : trainer_->parameters().all) {
+      if (flags_.resume.empty() && narrow.contains(tensor.id))
+        fill_widened(store_, tensor, narrow.at(tensor.id));
+    }
     if (!flags_.text.empty()) read_text();
     check_ids();
     if (resumed_data_ && *resumed_data_ != data_fingerprint()) {
@@ -196,13 +200,12 @@ class Training {
   /// What a resumed run must repeat to give the bits of one that never stopped.
   std::string settings() {
     const spillway::AdamW& rule = optimizer_.group();
-    std::ostringstream text;
-    text.precision(15);
-    text << "--batch " << corpus_.sequences << " --tokens " << corpus_.tokens << " --lr "
-         << rule.learning_rate << " --betas " << rule.beta1 << ',' << rule.beta2 << " --eps "
-         << rule.epsilon << " --weight-decay " << rule.weight_decay << " --clip "
-         << flags_.clip.value_or(0);
-    return text.str();
+    const auto exact = [](double value) { return nlohmann::json(value).dump(); };
+    return "--batch " + std::to_string(corpus_.sequences) + " --tokens " +
+           std::to_string(corpus_.tokens) + " --lr " + exact(rule.learning_rate) + " --betas " +
+           exact(rule.beta1) + ',' + exact(rule.beta2) + " --eps " + exact(rule.epsilon) +
+           " --weight-decay " + exact(rule.weight_decay) + " --clip " +
+           exact(flags_.clip.value_or(0));
   }
 
   std::string data_path() const { return flags_.text.empty() ? flags_.batches : flags_.text; }
@@ -218,9 +221,6 @@ class Training {
 
   void resume() {
     const fs::path dir = fs::path(flags_.resume) / "state";
-    for (const fs::path& path : spillway::list_checkpoints(dir).incomplete) {
-      std::fprintf(stderr, "note: '%s' is incomplete, and is passed over\n", path.c_str());
-    }
     spillway::TrainingState state = spillway::load_sharded(ranks_, store_, dir, optimizer_);
     const std::string& position = state.metadata["position"];
     if (std::from_chars(position.data(), position.data() + position.size(), position_).ec !=
@@ -234,10 +234,7 @@ class Training {
     step_ = static_cast<std::size_t>(state.step);
     resumed_data_ = state.metadata["data"];
     if (saves_where_it_resumes()) saved_step_ = step_;
-    std::fprintf(stderr, "resuming after step %zu\n", step_);
-    if (state.metadata["settings"] != settings()) {
-      std::fprintf(stderr, "note: it was trained with %s\n", state.metadata["settings"].c_str());
-    }
+    std::fprintf(stderr, "resuming after step %zu, with %s\n", step_, settings().c_str());
   }
 
   void read_text() {
@@ -361,6 +358,7 @@ class Training {
   Config config_;
   Corpus corpus_;
   std::optional<Trainer<Store, Optimizer>> trainer_;
+  std::optional<spillway::RunLock> lock_;
 
   std::size_t step_ = 0;        ///< Steps taken, resumed ones included.
   std::uint64_t position_ = 0;  ///< Tokens used.
@@ -381,7 +379,7 @@ void train_command(const std::function<TrainOptions()>& parse) {
   stop_on_signals();
   Ranks::run([&](const Ranks& ranks) {
     const OnlyRankZeroPrints quiet(ranks);
-    Training(ranks, parse()).run();
+    Training(ranks, with_saved_settings(parse())).run();
   });
 }
 

@@ -8,6 +8,7 @@
 #include <spillway/store/types.hpp>
 
 #include "gpt2/config.hpp"
+#include "gpt2/floats.hpp"
 
 namespace gpt2 {
 
@@ -16,6 +17,8 @@ using spillway::TensorId;
 /// A matrix is used a tile of rows at a time, so none has to fit in memory. Tiles depend on shapes
 /// alone, never on the budget: they fix the order of each sum, and so the bits of the result.
 inline constexpr std::int64_t tile_bytes = 3 << 20;
+
+inline constexpr const char* head_name = "lm_head.weight";
 
 struct Tile {
   TensorId id;
@@ -70,14 +73,22 @@ struct Weights {
   Tiled head;  ///< The token embedding again, where they are tied.
   /// The most that is leased of them at once.
   std::size_t largest_lease_bytes = 0;
+  bool has_16_bits = false;
 };
+
+template <class Store>
+std::string name_prefix(Store& store) {
+  return store.contains("transformer.wpe.weight") || store.contains("transformer.wte.weight")
+             ? "transformer."
+             : "";
+}
 
 /// Finds the parameters, with or without the `transformer.` prefix, and checks them.
 template <class Store>
 Weights find_weights(Store& store, const Config& config) {
   using spillway::Errc;
   using spillway::Error;
-  const std::string prefix = store.contains("transformer.wte.weight") ? "transformer." : "";
+  const std::string prefix = name_prefix(store);
   Weights weights;
   const auto note = [&](std::size_t bytes) {
     weights.largest_lease_bytes = std::max(weights.largest_lease_bytes, bytes);
@@ -88,11 +99,15 @@ Weights find_weights(Store& store, const Config& config) {
                   "the model has no tensor '" + name + "', which its config.json implies");
     }
     const spillway::TensorInfo info = store.info(store.find(name));
-    if (info.dtype != spillway::DType::f32 || info.shape != shape) {
-      throw Error(Errc::mismatch,
-                  "'" + name + "' is " + std::string(info.dtype.name()) + to_string(info.shape) +
-                      ", but this program and config.json need f32" + to_string(shape));
+    if (!is_float(info.dtype)) {
+      throw Error(Errc::mismatch, "'" + name + "' is " + std::string(info.dtype.name()) +
+                                      ", but this program runs only f32, bf16 and f16");
     }
+    if (info.shape != shape) {
+      throw Error(Errc::mismatch, "'" + name + "' is " + to_string(info.shape) +
+                                      ", but config.json implies " + to_string(shape));
+    }
+    weights.has_16_bits = weights.has_16_bits || info.dtype != spillway::DType::f32;
     return store.find(name);
   };
   const auto matrix = [&](const std::string& name, std::int64_t rows, std::int64_t columns) {
@@ -121,7 +136,7 @@ Weights find_weights(Store& store, const Config& config) {
   }
   weights.final_norm = norm(prefix + "ln_f");
   weights.head =
-      config.tied ? weights.token_embedding : matrix("lm_head.weight", config.vocabulary, width);
+      config.tied ? weights.token_embedding : matrix(head_name, config.vocabulary, width);
   return weights;
 }
 

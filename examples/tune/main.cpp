@@ -64,7 +64,8 @@ class Tuner {
  private:
   static constexpr std::size_t tensor_bytes = 16_MiB;
 
-  AsyncSwapper<> open(const IoOptions& io) const {
+  AsyncSwapper<> open(IoOptions io) const {
+    io.allow_swap_in_memory = true;  // The report says so.
     // Every transfer here is in place, so it needs next to no staging.
     return AsyncSwapper<>({.dirs = {dir_}, .staging_bytes = 1_MiB, .io = io});
   }

@@ -9,6 +9,8 @@
 #include <spillway/comm/single_process.hpp>
 #include <spillway/core/eigen.hpp>
 #include <spillway/core/timer.hpp>
+#include <spillway/io/atomic_file.hpp>
+#include <spillway/io/check_backend.hpp>
 #include <spillway/optim/all_ranks.hpp>
 #include <spillway/optim/optimizer.hpp>
 #include <spillway/plan/calibration.hpp>

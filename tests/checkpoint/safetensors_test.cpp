@@ -239,8 +239,8 @@ TEST_CASE("each field of a header is checked") {
   check_bad_entries(R"("__metadata__":{},"__metadata__":{})", "appears twice");
 
   check_bad_file(file_with("[]"), "not a JSON object");
-  check_bad_entries(good + ',', "JSON is not valid");
-  check_bad_entries(good + "}{", "JSON is not valid");
+  check_bad_entries(good + ',', "not valid JSON");
+  check_bad_entries(good + "}{", "not valid JSON");
   check_bad_entries(good + "}\0"s, "is zero");
   check_bad_entries(entry("\xFF", "F32", "1", "0,4"), "UTF-8");
 }

@@ -3,140 +3,28 @@
 #include <set>
 
 #include <spillway/checkpoint/safetensors.hpp>
+#include <spillway/checkpoint/sharded.hpp>
 
+#include "checkpoint/versioned.hpp"
 #include "support/isolated.hpp"
-#include "support/store.hpp"
+#include "support/system_calls.hpp"
 
 using namespace spillway;
 using namespace spillway::test;
 
 namespace {
 
-namespace fs = std::filesystem;
 using Store = TensorStore<>;
 
-constexpr const char* shard = "shard-00001-model-00001-of-00001.safetensors";
-
-std::string contents(const fs::path& path) {
-  std::ifstream in(path, std::ios::binary);
-  return {std::istreambuf_iterator<char>(in), {}};
-}
-
-std::set<std::string> names_in(const fs::path& folder) {
-  std::set<std::string> names;
-  for (const auto& entry : fs::directory_iterator(folder)) names.insert(entry.path().filename());
-  return names;
-}
-
-/// Tensors whose every byte tells which version of them this is.
-struct Model {
-  explicit Model(StoreOptions options = {.budget = unlimited}, std::int64_t rows = 5)
-      : store(std::move(options)) {
-    optimizer.add(store.create("w", DType::f32, {rows, 3}));
-    optimizer.add(store.create("bïas", DType::bf16, {3}));
-    extra = {{store.create("mask", DType::u8, {7})},
-             {store.create("count", DType::i64, {})},
-             {store.create("none", DType::f16, {0, 2})}};
+/// What this process has asked of read(2) and its kin, from the page cache or not.
+struct ReadCounts {
+  ReadCounts() {
+    std::string skipped;
+    std::ifstream("/proc/self/io") >> skipped >> bytes >> skipped >> skipped >> skipped >> calls;
   }
-
-  template <class Visit>
-  void for_each_tile(std::uint64_t version, Visit visit) {
-    std::uint64_t count = 100 * version;
-    const auto next = [&] { return static_cast<std::byte>(++count % 251); };
-    for (const auto& box : detail::boxes_of(store, detail::joined(optimizer.tensors(), extra))) {
-      for (const TensorId tile : box.tiles) visit(tile, next);
-    }
-  }
-  void become(std::uint64_t version) {
-    for_each_tile(version, [&](TensorId tile, auto next) {
-      const auto lease = store.overwrite(tile);
-      std::ranges::generate(lease.bytes(), next);
-    });
-    optimizer.restore(10 * version);
-  }
-  bool is(std::uint64_t version) {
-    bool same = optimizer.steps() == 10 * version;
-    for_each_tile(version, [&](TensorId tile, auto next) {
-      const auto lease = store.read(tile);
-      for (const std::byte byte : lease.bytes()) same = byte == next() && same;
-    });
-    return same;
-  }
-
-  static TrainingState state(std::uint64_t version) {
-    return {version, {UINT64_MAX - version, 77}, {{"note", "a \"quoted\"\nline"}}, 10 * version};
-  }
-  fs::path save(const fs::path& dir, std::uint64_t version, std::size_t keep = unlimited) {
-    become(version);
-    return save_checkpoint(store, dir, optimizer, state(version), {keep, extra});
-  }
-  /// The version that was loaded whole, or 0.
-  std::uint64_t load(const fs::path& path) {
-    const TrainingState loaded = load_checkpoint(store, path, optimizer, {extra});
-    return loaded == state(loaded.step) && is(loaded.step) ? loaded.step : 0;
-  }
-
-  Store store;
-  Optimizer<Store, AdamW> optimizer{store, {}};
-  std::vector<TiledTensor> extra;
+  std::size_t bytes = 0;
+  std::size_t calls = 0;
 };
-
-/// Does what the real one does, until a chosen call.
-struct FaultyDisk {
-  using Real = detail::PosixDisk;
-  enum class Failure { once, for_good, kill };
-
-  long open(const fs::path& path, int flags) {
-    const long fd = call("open", path, [&] { return Real::open(path, flags); });
-    paths[fd] = path;
-    return fd;
-  }
-  long resize(int fd, std::uint64_t bytes) {
-    return call("resize", paths[fd], [&] { return Real::resize(fd, bytes); });
-  }
-  long write(int fd, std::span<const std::byte> bytes) {
-    if (++writes % 3 == 0) return -EINTR;
-    return call("write", paths[fd],
-                [&] { return Real::write(fd, bytes.first(std::min(bytes.size(), most_bytes))); });
-  }
-  long write_behind(int fd, std::uint64_t settled) {
-    return call("write_behind", paths[fd], [&] { return Real::write_behind(fd, settled); });
-  }
-  long sync(int fd) {
-    return call("sync", paths[fd], [] { return 0L; });  // No power fails here, so spare the drive.
-  }
-  long rename(const fs::path& from, const fs::path& to) {
-    return call("rename", to, [&] { return Real::rename(from, to); });
-  }
-  long make_folder(const fs::path& path) {
-    return call("make_folder", path, [&] { return Real::make_folder(path); });
-  }
-  long remove(const fs::path& path) {
-    return call("remove", path, [&] { return Real::remove(path); });
-  }
-
-  template <class Call>
-  long call(const char* name, const fs::path& path, Call real) {
-    const std::size_t number = log.size();
-    log.push_back(detail::concat(name, ' ', path.filename()));
-    if (number == fail_at && failure == Failure::kill) ::raise(SIGKILL);
-    if (number == fail_at) return -EIO;
-    return number > fail_at && failure == Failure::for_good ? -ENOSPC : real();
-  }
-
-  std::size_t fail_at = SIZE_MAX;
-  Failure failure = Failure::once;
-  std::size_t most_bytes = 400;
-  std::size_t writes = 0;
-  std::vector<std::string> log{};
-  std::map<long, fs::path> paths{};
-};
-
-void save_through(FaultyDisk& disk, Model& model, const fs::path& dir, std::uint64_t version) {
-  model.become(version);
-  detail::save(disk, model.store, dir, model.optimizer.tensors(), {.state = Model::state(version)},
-               {.keep = 1, .extra_tensors = model.extra});
-}
 
 TEST_CASE("a written safetensors file attaches with the same bytes") {
   const TempDir dir;
@@ -194,14 +82,14 @@ TEST_CASE("what safetensors cannot hold is refused, and the old file stays") {
 TEST_CASE("a checkpoint larger than the budget is saved and resumed") {
   const TempDir dir;
   const StoreOptions small{.budget = 512_KiB, .swap_dirs = {dir.path()}};
-  Model saved(small, 60'000);
+  Versioned saved(small, 60'000);
   const fs::path series = dir.path() / "run" / "state" / "";
   CHECK(saved.save(series, 1).filename() == "checkpoint-000001");
   saved.become(2);  // The checkpoint holds what was there when the save began.
 
-  Model resumed(small, 60'000);
+  Versioned resumed(small, 60'000);
   CHECK(resumed.load(series) == 1);
-  CHECK(Model({.budget = unlimited}, 60'000).load(series / "checkpoint-000001") == 1);
+  CHECK(Versioned({.budget = unlimited}, 60'000).load(series / "checkpoint-000001") == 1);
   CHECK(std::max(saved.store.stats().peak_bytes, resumed.store.stats().peak_bytes) <= 512_KiB);
   fs::remove_all(series);
   CHECK(resumed.is(1));
@@ -240,8 +128,8 @@ TEST_CASE("a resumed run has the bits of one that never stopped") {
 
 TEST_CASE("a load names missing, unexpected and mismatched tensors, and changes nothing") {
   const TempDir dir;
-  Model().save(dir.path(), 1);
-  Model model({.budget = unlimited}, 6);
+  Versioned().save(dir.path(), 1);
+  Versioned model({.budget = unlimited}, 6);
   model.extra[0] = {model.store.create("fresh", DType::u8, {7})};
   model.store.erase(model.extra[1].id);
   model.extra[1] = {model.store.create("count", DType::u64, {})};
@@ -254,7 +142,7 @@ TEST_CASE("a load names missing, unexpected and mismatched tensors, and changes 
 
 TEST_CASE("an optimizer loads only what has a step count, which a list can carry too") {
   const TempDir dir;
-  Model model;
+  Versioned model;
   model.become(1);
   const auto save_list = [&](const TrainingState& state) {
     save_checkpoint(model.store, dir.path(), model.optimizer.tensors(), state,
@@ -264,13 +152,13 @@ TEST_CASE("an optimizer loads only what has a step count, which a list can carry
   model.become(2);
   check_error(Errc::mismatch, [&] { model.load(dir.path()); }, "step count");
   CHECK(model.is(2));
-  save_list(Model::state(2));
-  CHECK(Model().load(dir.path()) == 2);
+  save_list(Versioned::state(2));
+  CHECK(Versioned().load(dir.path()) == 2);
 }
 
 TEST_CASE("a subset loads on request, and leaves the other tensors alone") {
   const TempDir dir;
-  Model model;
+  Versioned model;
   model.save(dir.path(), 1);
   model.become(2);
   const auto load_extras = [&](bool subset) {
@@ -285,7 +173,7 @@ TEST_CASE("a subset loads on request, and leaves the other tensors alone") {
 
 TEST_CASE("a bit flipped anywhere in a checkpoint is found before anything changes") {
   const TempDir dir;
-  Model model;
+  Versioned model;
   const fs::path checkpoint = model.save(dir.path(), 1);
   model.become(2);
   for (const char* name : {shard, "manifest.json"}) {
@@ -309,200 +197,122 @@ TEST_CASE("a bit flipped anywhere in a checkpoint is found before anything chang
   check_error(Errc::corrupt, [&] { model.load(dir.path()); }, "'mask'", "checkpoint-000001");
 }
 
-TEST_CASE("chunks have the checksums of their bytes, however those arrive") {
-  const std::vector<std::byte> data = random_bytes(3000, 1);
-  const std::span bytes(data);
-  for (const std::size_t size : {0U, 1U, 1000U, 1001U, 3000U}) {
-    std::vector<std::uint64_t> expected;
-    for (std::size_t at = 0; at == 0 || at < size; at += 1000) {
-      expected.push_back(
-          detail::checksum(bytes.subspan(at, std::min<std::size_t>(1000, size - at))));
-    }
-    for (const std::size_t piece : {7U, 500U, 2500U}) {
-      detail::ChunkChecksums sums(1000);
-      for (std::size_t at = 0; at < size; at += piece) {
-        sums.add(bytes.subspan(at, std::min(piece, size - at)));
-      }
-      CHECK(sums.all() == expected);
-    }
-  }
-  CHECK(detail::checksum_chunk_bytes(0) == 64_KiB);
-  CHECK(detail::checksum_chunk_bytes(1024_GiB) == 4_MiB);
-}
-
 TEST_CASE("a later format is refused by its version") {
   const TempDir dir;
-  dir.write("manifest.json", R"({"format": "spillway-checkpoint", "version": 2})");
-  check_error(Errc::bad_format, [&] { Model().load(dir.path()); }, "version 2", "newer");
+  dir.write("manifest.json", R"({"format": "spillway-checkpoint", "version": 3})");
+  check_error(Errc::bad_format, [&] { Versioned().load(dir.path()); }, "version 3", "newer");
 }
 
-TEST_CASE("the stored checkpoint of version 1 loads, and is still what a save writes") {
-  const fs::path stored = fs::path(SPILLWAY_TESTS_DIR "/checkpoint/stored") / "version-1";
-  CHECK(Model().load(stored) == 3);
+TEST_CASE("a stored checkpoint of each version loads, and the last is what a save writes") {
+  const fs::path stored = SPILLWAY_TESTS_DIR "/checkpoint/stored";
+  for (const char* version : {"version-1", "version-2"}) {
+    CHECK(Versioned().load(stored / version) == 3);
+    CHECK(read_training_state(stored / version) == Versioned::state(3));
+  }
   const TempDir dir;
-  const fs::path fresh = Model().save(dir.path(), 3);
+  const fs::path fresh = Versioned().save(dir.path(), 3);
+  if (const char* to = std::getenv("SPILLWAY_STORE_CHECKPOINT")) fs::copy(fresh, to);
   for (const char* name : {shard, "manifest.json"}) {
-    CHECK(contents(fresh / name) == contents(stored / name));
+    CHECK(contents(fresh / name) == contents(stored / "version-2" / name));
   }
 }
 
-TEST_CASE("the newest complete checkpoint is the one that loads") {
+TEST_CASE("what could not be read back replaces nothing", "[large]") {
   const TempDir dir;
-  Model model;
-  std::vector<fs::path> paths;
-  for (const std::uint64_t version : {9U, 2U, 3U, 4U, 5U}) {
-    paths.push_back(model.save(dir.path(), version));
-  }
-  dir.write("checkpoint-notes/keep.txt", "mine");
-  fs::remove(paths[4] / "manifest.json");
-  fs::remove(paths[3] / shard);
-  fs::resize_file(paths[2] / shard, 100);
-  CHECK(list_checkpoints(dir.path()).complete == std::vector{paths[0], paths[1]});
-  CHECK(list_checkpoints(dir.path()).incomplete == std::vector{paths[2], paths[3], paths[4]});
-  CHECK(model.load(dir.path()) == 2);
-  check_error(Errc::io, [&] { model.load(paths[3]); }, shard);
-  check_error(Errc::corrupt, [&] { model.load(paths[2]); }, "has 100 bytes");
+  const fs::path path = dir.write("out.safetensors", "old");
+  Store store({.budget = unlimited});
+  check_error(
+      Errc::invalid_argument,
+      [&] { write_safetensors(store, path, {}, {{"note", std::string(17_MiB, 'x')}}); },
+      "read back", "16 MiB");
+  CHECK(contents(path) == "old");
 
-  const fs::path newest = model.save(dir.path(), 6, 2);
-  CHECK(list_checkpoints(dir.path()).complete == std::vector{paths[1], newest});
-  CHECK(contents(dir.path() / "checkpoint-notes" / "keep.txt") == "mine");
+  const fs::path kept = save_checkpoint(store, dir.path(), {});
+  std::vector<TensorPart> part;
+  const Layout layout(DType::u8, {8}, {2}, {Shard{0}});
+  std::vector<std::byte> half(layout.local_bytes(0));
+  part.push_back({"w", layout, 0, TensorView(half.data(), DType::u8, layout.local_shape(0))});
+  check_error(
+      Errc::invalid_argument,
+      [&] { save_sharded(SingleProcess(), dir.path(), part, {}, {.keep = 1}); },
+      "not what the manifest lists");
+  CHECK(list_checkpoints(dir.path()).complete == std::vector{kept});
 }
 
-TEST_CASE("a manifest that is cut off anywhere is passed over, and a damaged one is not") {
+TEST_CASE("a tensor that the manifest calls zeros is in no file") {
   const TempDir dir;
-  Model model;
-  model.save(dir.path(), 1);
-  const fs::path newest = model.save(dir.path(), 2);
-  std::string text = contents(newest / "manifest.json");
-  for (std::size_t size = text.size(); size-- != 0;) {
-    fs::resize_file(newest / "manifest.json", size);
-    INFO(size);
-    REQUIRE(detail::is_incomplete(newest));
-    if (size == text.size() / 2) CHECK(model.load(dir.path()) == 1);
-  }
-  text[text.size() - 2] = ']';
-  dir.write("checkpoint-000002/manifest.json", text);
-  check_error(Errc::corrupt, [&] { model.load(dir.path()); }, "checkpoint-000002");
+  Store store({.budget = unlimited});
+  const fs::path saved = save_checkpoint(store, dir.path(), {});
+  std::string lines = contents(saved / "manifest.json").substr(detail::manifest_seal(0).size());
+  lines.insert(lines.find("\"tensors\":{") + 11,
+               R"("z": {"dtype": "U8", "shape": [5], "zeros": true})");
+  dir.write(saved.filename() / "manifest.json",
+            detail::manifest_seal(detail::checksum(lines)) + lines);
+  const TensorId id = store.create("z", DType::u8, {5});
+  fill(store, id, 1);
+  load_checkpoint(store, saved, {{id}});
+  CHECK(holds(store, id, std::vector<std::byte>(5)));
 }
 
-TEST_CASE("a save syncs its files and folders before and after it renames") {
+TEST_CASE("a replaced file keeps its permissions, whatever the length of its name") {
   const TempDir dir;
-  Model model;
-  FaultyDisk disk;
-  save_through(disk, model, dir.path() / "state", 1);
-  disk.log.clear();
-  save_through(disk, model, dir.path() / "state", 2);
-  std::erase_if(disk.log, [](const std::string& call) {
-    return !call.starts_with("sync") && !call.starts_with("rename");
-  });
-  CHECK(disk.log == std::vector<std::string>{"sync " + std::string(shard), "sync manifest.json",
-                                             "sync .checkpoint-partial", "rename checkpoint-000002",
-                                             "sync state", "rename .checkpoint-retired"});
-}
-
-TEST_CASE("a save that fails or is killed at any call leaves the old or the new checkpoint") {
-  using Failure = FaultyDisk::Failure;
-  const Failure failure = GENERATE(Failure::once, Failure::for_good, Failure::kill);
-  std::set<std::uint64_t> outcomes;
-  for (std::size_t call = 0;; ++call) {
-    INFO("at call " << call);
-    const TempDir dir;
-    FaultyDisk sound;
-    FaultyDisk disk{.fail_at = call, .failure = failure};
-    const auto save = [&](FaultyDisk& through, std::uint64_t version) {
-      Model model;
-      return error_of([&] { save_through(through, model, dir.path(), version); });
-    };
-    REQUIRE(!save(sound, 1));
-
-    std::optional<Error> error;
-    int status = 0;
-    if (failure != Failure::kill) {
-      error = save(disk, 2);
-    } else if (const pid_t child = ::fork(); child != 0) {
-      ::waitpid(child, &status, 0);
-    } else {
-      ::_exit(save(disk, 2) ? 1 : 0);
+  Store store({.budget = unlimited});
+  for (const std::string& name :
+       {std::string("out"), std::string(250, 'n'), std::string(255, 'n')}) {
+    for (const auto permissions : {fs::perms(0600), fs::perms(0666), fs::perms(0640)}) {
+      const fs::path path = dir.write(name, "old");
+      fs::permissions(path, permissions);
+      write_safetensors(store, path, {});
+      CHECK(list_safetensors(path).tensors.empty());
+      CHECK(fs::status(path).permissions() == permissions);
     }
-    REQUIRE((status == 0 || WIFSIGNALED(status)));
-
-    const std::uint64_t version = Model().load(dir.path());
-    outcomes.insert(version);
-    for (const fs::path& path : list_checkpoints(dir.path()).complete)
-      CHECK(Model().load(path) != 0);
-    CHECK(list_checkpoints(dir.path()).incomplete.empty());
-    if (!error && status == 0) CHECK(version == 2);
-    if (failure == Failure::once && call < disk.log.size()) {
-      const std::string& failed = disk.log[call];
-      CHECK(error.has_value() != (failed.starts_with("remove") || failed.ends_with("retired")));
-      if (error) CHECK(version == 1);
-      if (failed.starts_with("sync")) CHECK(std::ranges::count(disk.log, failed) == 1);
-    }
-
-    REQUIRE(!save(sound, 3));
-    CHECK(Model().load(dir.path()) == 3);
-    CHECK(names_in(dir.path()).size() == 1);
-    if (status == 0 && disk.log.size() <= (failure == Failure::kill ? 0 : call)) break;
-  }
-  CHECK(outcomes == std::set<std::uint64_t>{1, 2});
-}
-
-TEST_CASE("a file that is replaced is old or new after a failure at any call") {
-  const TempDir dir;
-  const std::vector<std::byte> fresh(17_MiB, std::byte{'n'});  // Enough to be written behind.
-  for (std::size_t call = 0;; ++call) {
-    const fs::path path = dir.write("file", "old");
-    FaultyDisk disk{.fail_at = call, .most_bytes = 9_MiB};
-    const auto error = error_of([&] {
-      detail::replace_file(disk, path, [&](auto& file) {
-        file.claim(fresh.size());
-        file.append(fresh);
-      });
-    });
-    const auto renamed = std::ranges::find(disk.log, "rename file") - disk.log.begin();
-    CHECK(fs::file_size(path) == (call > static_cast<std::size_t>(renamed) ? fresh.size() : 3));
-    CHECK(names_in(dir.path()).size() == 1);
-    REQUIRE(error.has_value() == (call < disk.log.size()));
-    if (error) continue;
-    CHECK(std::ranges::count(disk.log, "write_behind .file.partial") == 1);
-    break;
   }
 }
 
-TEST_CASE("200 saves that keep two leave descriptors and disk use flat") {
+TEST_CASE("a budget that is full, with no swap folder, still saves and loads") {
   const TempDir dir;
-  Model model;
-  model.save(dir.path(), 1, 2);
-  const std::size_t descriptors = names_in("/proc/self/fd").size();
-  for (std::uint64_t version = 2; version <= 200; ++version) model.save(dir.path(), version, 2);
-  CHECK(names_in("/proc/self/fd").size() == descriptors);
-  CHECK(names_in(dir.path()) == std::set<std::string>{"checkpoint-000199", "checkpoint-000200"});
-  CHECK(model.load(dir.path() / "checkpoint-000199") == 199);
-  check_error(Errc::invalid_argument, [&] { model.save(dir.path(), 1, 0); }, "keep is 0");
+  Store store({.budget = Store::budget_for(8_MiB)});
+  const std::vector<TiledTensor> tensors{{store.create("w", DType::u8, {32, 256_KiB}), 1}};
+  for (int row = 0; row < 32; ++row) fill(store, store.rows(tensors[0].id, row, row + 1), 1);
+  save_checkpoint(store, dir.path(), tensors);
+  store.discard(tensors[0].id);
+  load_checkpoint(store, dir.path(), tensors);
+  CHECK(holds(store, store.rows(tensors[0].id, 31, 32), 1));
 }
 
-TEST_CASE("two saves in one folder do not mix") {
+TEST_CASE("a rank's columns are read in few requests, and its rows alone") {
   const TempDir dir;
-  detail::PosixDisk disk;
-  const detail::PendingCheckpoint first(disk, dir.path());
-  check_error(Errc::busy, [&] { Model().save(dir.path(), 1); }, "another save");
-  CHECK(fs::exists(first.folder()));
+  const Shape shape{8192, 1024};
+  const DenseTensor whole = DenseTensor::allocate(DType::bf16, shape);
+  fill_random(whole.view.bytes(), 1);
+  const SingleProcess alone;
+  save_sharded(alone, dir.path(),
+               {{"w", Layout(DType::bf16, shape, {1}, {Replicate{}}), 0, whole.view}});
+  for (const int dim : {0, 1}) {
+    const Layout layout(DType::bf16, shape, {8}, {Shard{dim}});
+    const DenseTensor part = DenseTensor::allocate(DType::bf16, layout.local_shape(3));
+    const DenseTensor expected = DenseTensor::allocate(DType::bf16, layout.local_shape(3));
+    detail::copy_box(expected.view, {0, 0}, whole.view, layout.box(3).offsets, layout.box(3).sizes);
+    const WatchedCalls through_system_calls([](const SystemCall&) { return 0; });
+    const ReadCounts before;
+    load_sharded(alone, dir.path(), {{"w", layout, 3, part.view}});
+    const ReadCounts after;
+    CHECK(same_bytes(part.view.bytes(), expected.view.bytes()));
+    if (before.calls == 0) return report_skip("this kernel does not count a process's reads");
+    CHECK(after.calls - before.calls < 100);
+    if (dim == 0) CHECK(after.bytes - before.bytes <= 2 * part.view.size_bytes() + 256_KiB);
+  }
 }
 
-TEST_CASE("a save on a full disk is no_space, and the last checkpoint still loads") {
+TEST_CASE("a run's folder has one owner at a time") {
   const TempDir dir;
-  const auto fill_up = [&](auto shrink_room) {
-    Model model({.budget = unlimited}, 20'000);
-    model.save(dir.path(), 1);
-    shrink_room();
-    expect_error(Errc::no_space, [&] { model.save(dir.path(), 2, 1); });
-    expect(model.load(dir.path()) == 1 && names_in(dir.path()).size() == 1);
-  };
-  isolated("a private tmpfs", [&] {
-    mount_private(dir.path(), "tmpfs", "size=1m");
-    fill_up([] {});
-  });
-  isolated("a file-size limit", [&] { fill_up([] { limit(RLIMIT_FSIZE, 100'000); }); });
+  const fs::path run = dir.path() / "new" / "run";
+  {
+    const RunLock first(run);
+    check_error(Errc::busy, [&] { const RunLock second(run); }, "another run", run.native());
+    CHECK(Versioned().load(Versioned().save(run, 1)) == 1);
+  }
+  const RunLock again(run);
 }
 
 }  // namespace

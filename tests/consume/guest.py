@@ -22,6 +22,7 @@ def own_xxhash(outside):
         ([], implemented),
         (implemented, []),
         (["-DXXH_INLINE_ALL"], ["-DXXH_INLINE_ALL"]),
+        (["-DXXH_INLINE_ALL", "-DXXH_VECTOR=0", "-march=native"], ["-DXXH_INLINE_ALL"]),
         (["-DXXH_NAMESPACE=HOST_"], ["-DXXH_NAMESPACE=HOST_", *implemented]),
     ]:
         run(*build, *other, "-c", "-o", "other.o", cwd=folder)

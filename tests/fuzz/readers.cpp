@@ -76,6 +76,28 @@ void fuzz_index(std::string_view input) {
     check_listing(*listing);
 }
 
+/// The input is sealed, so that its fields are reached, and lies beside a stored checkpoint's file.
+void fuzz_manifest(std::string_view input) {
+  constexpr const char* shard = "shard-00001-model-00001-of-00001.safetensors";
+  std::filesystem::copy_file(
+      SPILLWAY_TESTS_DIR "/checkpoint/stored/version-1/" + std::string(shard), shard,
+      std::filesystem::copy_options::skip_existing);
+  write("manifest.json", input.starts_with('{')
+                             ? std::string(input)
+                             : detail::manifest_seal(detail::checksum(input)).append(input));
+  unless_refused({Errc::bad_format, Errc::corrupt, Errc::io}, [] {
+    const detail::SavedTensors saved(detail::read_sealed("."));
+    for (const detail::SavedTensor& tensor : saved.tensors()) {
+      expect(tensor.listed, "the manifest lists every tensor");
+      for (const detail::SavedBox& box : tensor.boxes) {
+        const std::uint64_t chunk_bytes = saved.manifest()->files.at(box.entry->file).chunk_bytes;
+        saved.checksum(box, detail::chunk_count(box.entry->size_bytes(), chunk_bytes) - 1);
+      }
+    }
+    return true;
+  });
+}
+
 /// A trace that is accepted is written back unchanged, and has a valid plan.
 void fuzz_trace(std::string_view input) {
   const auto trace = unless_refused({Errc::bad_format}, [&] { return trace_from_json(input); });
@@ -125,6 +147,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     const std::map<std::string, void (*)(std::string_view)> targets{
         {"safetensors", fuzz_safetensors},
         {"index", fuzz_index},
+        {"manifest", fuzz_manifest},
         {"trace", fuzz_trace},
         {"plan", fuzz_plan}};
     expect(name != nullptr && targets.contains(name), "SPILLWAY_FUZZ_TARGET names a target");

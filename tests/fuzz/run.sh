@@ -8,7 +8,7 @@ root=${here%/tests/fuzz}
 seconds=${1:-60}
 [[ $seconds =~ ^[1-9][0-9]*$ ]] || { echo "usage: ./dev fuzz [SECONDS [TARGET...]]" >&2 && exit 2; }
 targets=("${@:2}")
-((${#targets[@]})) || targets=(safetensors index trace plan)
+((${#targets[@]})) || targets=(safetensors index manifest trace plan)
 
 mkdir -p "$root/build-fuzz"
 cd "$root/build-fuzz"
@@ -17,7 +17,7 @@ level=$((seconds >= 60 ? 1 : 0))
 if [[ ! -x readers-O$level || -n $(find "$root/include" "$here/readers.cpp" -newer "readers-O$level") ]]; then
   clang++-19 -std=c++20 "-O$level" -gline-tables-only -Wall -Wextra -Werror -D_GLIBCXX_ASSERTIONS \
     -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all \
-    -I "$root/include" "$here/readers.cpp" -o "readers-O$level"
+    -DSPILLWAY_TESTS_DIR="\"$root/tests\"" -I "$root/include" "$here/readers.cpp" -o "readers-O$level"
 fi
 
 # Catching use after return makes each exception very slow.

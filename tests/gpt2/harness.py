@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 import subprocess
 import tempfile
 from array import array
@@ -57,12 +58,19 @@ def read_tensors(path):
     }
 
 
-def write_tensors(path, tensors):
+def encoded(values, dtype):
+    """bf16 cuts the low bits off."""
+    if dtype == "F16":
+        return struct.pack(f"<{len(values)}e", *values)
+    return array("H", values.tobytes())[1::2].tobytes() if dtype == "BF16" else values.tobytes()
+
+
+def write_tensors(path, tensors, dtype="F32"):
     header, data = {}, b""
     for name, (shape, values) in tensors.items():
-        offsets = [len(data), len(data) + 4 * len(values)]
-        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
-        data += values.tobytes()
+        begin = len(data)
+        data += encoded(values, dtype)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [begin, len(data)]}
     text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
 

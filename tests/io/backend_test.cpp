@@ -1,10 +1,7 @@
-// The suite that every IoBackend passes.
-#include <thread>
+#include <spillway/io/check_backend.hpp>
 
-#include <spillway/io/auto_io.hpp>
-#include <spillway/io/detail/file.hpp>
-
-#include "support/files.hpp"
+#include "support/store.hpp"
+#include "support/swapper.hpp"
 #include "support/test.hpp"
 
 using namespace spillway;
@@ -12,18 +9,46 @@ using namespace spillway::test;
 
 namespace {
 
-template <class Backend>
-std::vector<IoCompletion> run(Backend& backend, const std::vector<IoRequest>& requests) {
-  backend.submit(requests);
-  std::vector<IoCompletion> completions(requests.size());
-  for (std::size_t count = 0; count < completions.size();) {
-    count +=
-        backend.reap(std::span(completions)
-                         .subspan(count, std::min<std::size_t>(7, completions.size() - count)));
+enum class Breach { none, unknown_tag, twice, throws, scrambles_all, never_ends };
+
+/// Encrypts swap, after a fashion, and breaks one rule on request.
+class OwnIo {
+ public:
+  explicit OwnIo(Breach breach = Breach::none) : breach_(breach) {}
+
+  void submit(std::span<const IoRequest> requests) {
+    if (breach_ == Breach::throws) throw std::runtime_error("it is tired");
+    for (const IoRequest& request : requests) {
+      const bool scrambles = request.for_swap || breach_ == Breach::scrambles_all;
+      if (scrambles && request.direction == Direction::write) scramble(request);
+      ended_.push_back(detail::perform(request));
+      if (scrambles) scramble(request);
+      if (breach_ == Breach::unknown_tag) ended_.back().tag += 1000;
+      if (breach_ == Breach::twice) ended_.push_back(ended_.back());
+      if (breach_ == Breach::never_ends) ended_.pop_back();
+    }
   }
-  std::sort(completions.begin(), completions.end(), [](auto a, auto b) { return a.tag < b.tag; });
-  return completions;
-}
+  std::size_t reap(std::span<IoCompletion> out) {
+    if (ended_.empty()) return sleeper_.reap(out);
+    std::size_t count = 0;
+    for (; count < out.size() && !ended_.empty(); ended_.pop_back()) out[count++] = ended_.back();
+    return count;
+  }
+  void wake() { sleeper_.wake(); }
+  IoBackendInfo info() const { return {.name = "home-made"}; }
+
+ private:
+  static void scramble(const IoRequest& request) {
+    for (const iovec& piece : request.memory) {
+      for (std::byte& byte : std::span(static_cast<std::byte*>(piece.iov_base), piece.iov_len))
+        byte = ~byte;
+    }
+  }
+
+  Breach breach_;
+  std::vector<IoCompletion> ended_;
+  ThreadPoolIo sleeper_{{.threads = 1}};
+};
 
 }  // namespace
 
@@ -33,50 +58,41 @@ TEMPLATE_TEST_CASE("a backend keeps its contract", "", ThreadPoolIo, AutoIo, IoU
 TEMPLATE_TEST_CASE("a backend keeps its contract", "", ThreadPoolIo, AutoIo) {
 #endif
   if (error_of([] { return TestType(); })) return report_skip("this machine refuses io_uring");
-  TestType first;
-  TestType backend = std::move(first);
-  CHECK_FALSE(backend.info().name.empty());
   const TempDir dir;
-  const detail::File file(dir.path(), detail::File::Mode::scratch, DirectIo::never);
+  CHECK(!error_of([&] { check_backend(TestType(), dir.path(), 600); }));
+}
 
-  SECTION("the most requests at once, each from two pieces of memory") {
-    auto written = random_bytes(max_io_requests * 100, 1);
-    std::vector<std::byte> read(written.size());
-    for (const Direction direction : {Direction::write, Direction::read}) {
-      std::byte* memory = direction == Direction::write ? written.data() : read.data();
-      std::vector<iovec> pieces(2 * max_io_requests);
-      std::vector<IoRequest> requests;
-      for (std::uint32_t tag = 0; tag < max_io_requests; ++tag) {
-        const std::size_t i = tag;
-        pieces[2 * i] = {memory + 100 * i + 30, 70};
-        pieces[2 * i + 1] = {memory + 100 * i, 30};
-        requests.push_back({direction, file.fd(), 100 * i, {&pieces[2 * i], 2}, tag});
-      }
-      std::uint32_t tag = 0;
-      for (const IoCompletion& completion : run(backend, requests)) {
-        REQUIRE(completion.tag == tag++);
-        REQUIRE(completion.result == 100);
-      }
-    }
-    CHECK(same_bytes(read, written));
-  }
+TEST_CASE("the contract's suite names what a backend gets wrong") {
+  const TempDir dir;
+  CHECK(!error_of([&] { check_backend(OwnIo(), dir.path(), 600); }));
+  const auto check = [&](Breach breach, double seconds, const char* words) {
+    check_error(
+        Errc::io, [&] { check_backend(OwnIo(breach), dir.path(), seconds); }, "home-made", words);
+  };
+  check(Breach::unknown_tag, 600, "not in flight");
+  check(Breach::twice, 600, "not in flight");
+  check(Breach::scrambles_all, 600, "not for swap");
+  check(Breach::never_ends, 0.01, "never completes");
+}
 
-  SECTION("failures and the end of a file are completions") {
-    std::byte byte{};
-    const iovec piece{&byte, 1};
-    const auto completions = run(backend, {{Direction::read, -1, 0, {&piece, 1}, 0},
-                                           {Direction::read, file.fd(), 1_GiB, {&piece, 1}, 1}});
-    CHECK(completions[0].result == -EBADF);
-    CHECK(completions[1].result == 0);
-  }
+TEST_CASE("a backend that breaks its contract in use is named in an error") {
+  const TempDir dir;
+  AsyncSwapper<OwnIo> swapper({.dirs = {dir.path()}},
+                              OwnIo(GENERATE(Breach::unknown_tag, Breach::twice, Breach::throws)));
+  const auto swap = [&] { swapper.wait(swapper.swap_out("k", random_bytes(5000, 1))); };
+  error_of(swap);  // The first of two completions is sound.
+  check_error(Errc::io, swap, "home-made", "broke its contract");
+}
 
-  SECTION("wake ends a reap, before it or during it") {
-    std::array<IoCompletion, 1> out;
-    backend.wake();
-    CHECK(backend.reap(out) == 0);
-    const std::jthread waker([&] { backend.wake(); });
-    CHECK(backend.reap(out) == 0);
-  }
+TEST_CASE("a backend that encrypts swap reads a model as it is") {
+  const TempDir dir;
+  TensorStore<CpuAccelerator, OwnIo> store({.budget = 1_MiB, .swap_dirs = {dir.path()}});
+  const Weights weights(store, dir, {100'000, 5000});
+  CHECK(weights.check_all(store));
+  for (std::uint64_t i = 0; i < 8; ++i)
+    fill(store, store.create(std::to_string(i), DType::u8, {256_KiB}), i);
+  for (std::uint64_t i = 0; i < 8; ++i) CHECK(holds(store, store.find(std::to_string(i)), i));
+  CHECK(store.stats().bytes_written != 0);
 }
 
 TEST_CASE("a pool needs threads") {

@@ -190,7 +190,11 @@ TEST_CASE("a malformed JSON trace is refused by field") {
   refused("[]", "the document", "an object");
   refused(std::string("\xFF\xFE{\0", 4), "UTF-16");
   refused(small_trace + std::string("\0 and more", 10), "is zero");
-  refused(std::string(detail::JsonBuilder::max_bytes + 1, ' '), "limit of 100000000 bytes");
+  refused(std::string(100'000'001, ' '), "limit of 100000000 bytes");
+  std::string empty_objects;
+  while (empty_objects.size() < 4'000'000) empty_objects += "{},";
+  refused(R"({"ops": [)" + empty_objects, "ops[0].name is missing");
+  refused(R"({"other": [)" + empty_objects, "limit of 1000000 brackets");
   refused(changed("trace/1", "plan/1"), "format", "spillway-trace/1");
   refused(changed("[1]", "[2]"), "ops[1].reads", "index 2");
   refused(changed("[1]", "[-1]"), "ops[1].reads[0] is -1");
@@ -208,7 +212,8 @@ TEST_CASE("a malformed JSON trace is refused by field") {
   refused(changed("[200,", "[50,"), "link[1]", "increasing");
   refused(changed("[200, 1.5]", "[200]"), "link[1]", "pair");
   refused(changed("[200, 1.5]", "[200, Infinity]"), "link[1][1]");
-  refused(changed("[1]", std::string(100'000, '[')), "ops[1].reads", "nested");
+  refused(changed("[1]", std::string(100'000, '[')), "ops[1].reads[0] is a list");
+  refused(R"({"other": )" + std::string(100'000, '['), "other[0]", "nested");
 }
 
 TEST_CASE("traces and plans survive JSON") {

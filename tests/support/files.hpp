@@ -46,6 +46,16 @@ class TempDir {
   std::filesystem::path path_;
 };
 
+/// How many of this process's descriptors are of paths that begin with `start`.
+inline int open_files_under(const std::filesystem::path& start) {
+  int count = 0;
+  for (const auto& link : std::filesystem::directory_iterator("/proc/self/fd")) {
+    std::error_code gone;
+    count += std::filesystem::read_symlink(link, gone).native().starts_with(start.native()) ? 1 : 0;
+  }
+  return count;
+}
+
 /// Fills `out` with bytes that depend on the seed and do not repeat.
 inline void fill_random(std::span<std::byte> out, std::uint64_t seed) {
   std::uint64_t state = (seed + 1) * 0x9E3779B97F4A7C15;

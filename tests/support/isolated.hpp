@@ -71,10 +71,9 @@ inline void forbid(unsigned call) {
               ::prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
 }
 
-/// Mounts a file system that only this process sees. The root mounts as it is, others through a
-/// user namespace.
-inline void mount_private(const std::filesystem::path& at, const char* type, const char* options,
-                          unsigned long flags = 0) {
+/// From here on only this process sees its mounts. The root mounts as it is, others through a user
+/// namespace.
+inline void own_mounts() {
   if (::unshare(CLONE_NEWNS) != 0) {
     const auto user = ::getuid();
     const auto group = ::getgid();
@@ -85,8 +84,19 @@ inline void mount_private(const std::filesystem::path& at, const char* type, con
   }
   // Before glibc 2.36, <sys/mount.h> clashes with the <linux/fs.h> that liburing includes.
   constexpr unsigned long all_private = MS_REC | MS_PRIVATE;
-  skip_unless(::syscall(SYS_mount, nullptr, "/", nullptr, all_private, nullptr) == 0 &&
-              ::syscall(SYS_mount, type, at.c_str(), type, flags, options) == 0);
+  skip_unless(::syscall(SYS_mount, nullptr, "/", nullptr, all_private, nullptr) == 0);
+}
+
+inline void mount_private(const std::filesystem::path& at, const char* type, const char* options,
+                          unsigned long flags = 0) {
+  own_mounts();
+  skip_unless(::syscall(SYS_mount, type, at.c_str(), type, flags, options) == 0);
+}
+
+inline std::size_t peak_resident_bytes() {
+  rusage usage{};
+  ::getrusage(RUSAGE_SELF, &usage);
+  return static_cast<std::size_t>(usage.ru_maxrss) * 1024;
 }
 
 inline void limit(int resource, rlim_t value) {

@@ -13,7 +13,7 @@ namespace {
 /// Fills a swapper and a store until there is no room, and then shows that nothing was lost.
 void run_out_of_room(const std::filesystem::path& dir) {
   {
-    AsyncSwapper<> swapper({.dirs = {dir}});
+    AsyncSwapper<> swapper({.dirs = {dir}, .io = {.allow_swap_in_memory = true}});
     const auto value = random_bytes(1_MiB, 1);
     int stored = 0;
     expect_error(Errc::no_space, [&] {
@@ -27,7 +27,7 @@ void run_out_of_room(const std::filesystem::path& dir) {
     swapper.wait(swapper.swap_out("again", value));
     expect(holds(swapper, "again", value));
   }
-  TensorStore<> store({.budget = 3_MiB, .swap_dirs = {dir}});
+  TensorStore<> store({.budget = 3_MiB, .swap_dirs = {dir}, .io = {.allow_swap_in_memory = true}});
   std::uint64_t stored = 0;
   expect_error(Errc::no_space, [&] {
     for (; stored < 100; ++stored)
@@ -78,12 +78,15 @@ TEST_CASE("a read-only folder is refused at once") {
   });
 }
 
-TEST_CASE("a swap folder in memory works, and the statistics say so") {
+TEST_CASE("a swap folder in memory is refused, unless it is meant") {
   const TempDir dir;
   const char* type = GENERATE("tmpfs", "ramfs");
   isolated("a folder in memory needs a mount namespace", [&] {
     mount_private(dir.path(), type, "");
-    AsyncSwapper<> swapper({.dirs = {dir.path()}});
+    expect_error(Errc::invalid_argument, [&] { return AsyncSwapper<>({.dirs = {dir.path()}}); });
+    expect_error(Errc::invalid_argument,
+                 [&] { return TensorStore<>({.budget = 8_MiB, .swap_dirs = {dir.path()}}); });
+    AsyncSwapper<> swapper({.dirs = {dir.path()}, .io = {.allow_swap_in_memory = true}});
     const auto value = random_bytes(100'001, 1);
     swapper.swap_out("k", value);
     expect(holds(swapper, "k", value));

@@ -52,6 +52,31 @@ static_assert(unpack_kwargs(std::tuple(1), KwargKeys<>()).first == std::tuple(1)
 
 BOOST_HANA_ADAPT_STRUCT(Model, layers, heads, source, steps);
 
+struct Link {
+  BOOST_HANA_DEFINE_STRUCT(Link, (DenseTensor, weight), (std::shared_ptr<Link>, next));
+};
+struct Settings {
+  int size = 0;
+  std::string name{};
+  std::optional<std::vector<float>> scales{};
+  std::unique_ptr<Settings> more{};
+};
+
+TEST_CASE("Shared pointers are followed, once around a cycle, and other values pass") {
+  const auto tensor = [] { return DenseTensor::allocate(DType::f32, {2}); };
+  const auto inner = std::make_shared<Link>(Link{tensor(), nullptr});
+  inner->next = inner;
+  const std::tuple model(Link{tensor(), inner}, std::shared_ptr<const Link>(inner), Settings());
+  std::vector<std::string> paths;
+  for (const auto& [path, entry] : state_dict(model)) paths.push_back(path);
+  CHECK(paths == std::vector<std::string>{"0.weight", "0.next.weight", "1.weight"});
+
+  const auto moved = recursive_to(CpuAccelerator(), std::pair(inner, inner), {});
+  CHECK((moved.first != inner && moved.first == moved.second && moved.first->next == moved.first));
+  CHECK(moved.first->weight.view.data() == inner->weight.view.data());
+  inner->next = moved.first->next = nullptr;
+}
+
 TEST_CASE("Keyword arguments may be move-only, or tuples") {
   auto [flat, keys] = pack_kwargs(std::make_tuple(std::tuple(1, 2)),
                                   std::make_tuple(kwarg<"p">(std::make_unique<int>(7))));

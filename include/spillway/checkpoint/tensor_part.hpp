@@ -5,8 +5,9 @@
 #include <variant>
 #include <vector>
 
+#include <spillway/comm/communicator.hpp>
 #include <spillway/optim/tiling.hpp>
-#include <spillway/shard/dtensor.hpp>
+#include <spillway/shard/layout.hpp>
 
 namespace spillway {
 
@@ -19,26 +20,29 @@ struct TensorPart {
   std::variant<TiledTensor, TensorView> data;
 };
 
-/// It shares the tensor's memory, so a load fills the tensor.
-template <Communicator Comm>
-TensorPart part_of(std::string name, const DTensor<Comm>& tensor) {
-  return {std::move(name), tensor.layout(), tensor.mesh().rank(), tensor.local().view};
+namespace detail {
+
+template <class Store>
+TensorPart part_in_store(Store& store, const TiledTensor& tensor, int rank, int ranks) {
+  TensorInfo info = store.info(tensor.id);
+  if (ranks > 1 && !store.local_part(tensor.id).sharded) {
+    fail(Errc::invalid_argument, "tensor '", info.name,
+         "' is each rank's own; say how the ranks' tensors relate in a TensorPart");
+  }
+  const Placement placement = info.shape.rank() == 0 ? Placement(Replicate{}) : Shard{0};
+  return {std::move(info.name), Layout(info.dtype, info.shape, {ranks}, {placement}), rank, tensor};
 }
+
+}  // namespace detail
 
 /// For whole tensors of a store that is sharded over `comm`, under their names there.
 template <Communicator Comm, class Store>
 std::vector<TensorPart> parts_of(const Comm& comm, Store& store,
                                  const std::vector<TiledTensor>& tensors) {
   std::vector<TensorPart> parts;
+  parts.reserve(tensors.size());
   for (const TiledTensor& tensor : tensors) {
-    const TensorInfo info = store.info(tensor.id);
-    if (comm.size() > 1 && !store.local_part(tensor.id).sharded) {
-      detail::fail(Errc::invalid_argument, "tensor '", info.name,
-                   "' is each rank's own; say how the ranks' tensors relate in a TensorPart");
-    }
-    const Placement placement = info.shape.rank() == 0 ? Placement(Replicate{}) : Shard{0};
-    parts.push_back({info.name, Layout(info.dtype, info.shape, {comm.size()}, {placement}),
-                     comm.rank(), tensor});
+    parts.push_back(detail::part_in_store(store, tensor, comm.rank(), comm.size()));
   }
   return parts;
 }

@@ -66,6 +66,15 @@ std::string concat(const Pieces&... pieces) {
   return text;
 }
 
+/// Text from a file as a message can show it: quoted, short and free of control characters.
+inline std::string shown(std::string_view text) {
+  std::size_t size = text.size() < 160 ? text.size() : 160;
+  while (size > 0 && size < text.size() && (text[size] & 0xC0) == 0x80) --size;  // Whole UTF-8.
+  std::string start(text.substr(0, size));
+  for (char& c : start) c = static_cast<unsigned char>(c) < 0x20 || c == 0x7F ? '?' : c;
+  return concat('\'', start, size < text.size() ? "...'" : "'");
+}
+
 template <class... Pieces>
 [[noreturn]] void fail(Errc code, const Pieces&... pieces) {
   throw Error(code, concat(pieces...));

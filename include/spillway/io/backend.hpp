@@ -19,6 +19,9 @@ struct IoRequest {
   std::uint64_t offset = 0;
   std::span<const iovec> memory{};
   std::uint32_t tag = 0;
+  /// The file is private swap, whose bytes only this backend will read. Any other, such as a
+  /// model's, is shared with other programs.
+  bool for_swap = false;
 };
 
 struct IoCompletion {
@@ -42,7 +45,12 @@ inline constexpr std::size_t max_io_requests = 128;
 ///   order, and returns their number. It may return 0 for no reason.
 /// - `wake` makes the current or else the next `reap` return. Any thread may call it, whereas
 ///   `submit` and `reap` are called by one.
-/// - None of the three throws. A backend is moved only before its first request.
+/// - None of the three throws. A backend is moved only before its first request, and its destructor
+///   waits for those in flight.
+/// - It may transform the bytes on the disk, as to encrypt them, only where `for_swap` is set.
+///
+/// `check_backend` tries these rules. A backend that breaks one in use is destroyed, and every
+/// transfer from then on fails with its name.
 template <class Backend>
 concept IoBackend = std::move_constructible<Backend> &&
                     requires(Backend backend, std::span<const IoRequest> requests,

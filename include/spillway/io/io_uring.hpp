@@ -16,7 +16,8 @@
 #include <vector>
 
 #include <spillway/core/error.hpp>
-#include <spillway/io/backend.hpp>
+#include <spillway/io/detail/blocking_io.hpp>
+#include <spillway/io/detail/descriptor.hpp>
 
 namespace spillway {
 
@@ -27,8 +28,9 @@ class IoUring {
   /// Throws `io` where the kernel or a container's seccomp profile refuses io_uring.
   IoUring() : ring_(std::make_unique<Ring>()) {
     unsent_.reserve(max_io_requests);
-    ring_->wake_fd = ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (ring_->wake_fd < 0) throw detail::os_failure(errno, "eventfd");
+    const detail::StandardStreamGuard guard;
+    ring_->wake = detail::new_descriptor([] { return ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
+    if (!ring_->wake) throw detail::os_failure(errno, "eventfd");
     const int set_up = io_uring_queue_init(max_io_requests, &ring_->uring, 0);
     if (set_up < 0) throw detail::os_failure(-set_up, "io_uring_setup");
     ring_->open = true;
@@ -46,6 +48,7 @@ class IoUring {
     for (const IoRequest& request : requests) {
       unsent_.push_back(request.tag);
       if (broken_ != 0) continue;
+      ring_->requests[request.tag] = request;
       io_uring_sqe* sqe = io_uring_get_sqe(&ring_->uring);
       const auto count = static_cast<unsigned>(request.memory.size());
       if (request.direction == Direction::read) {
@@ -61,14 +64,15 @@ class IoUring {
   std::size_t reap(std::span<IoCompletion> out) {
     send();
     if (const std::size_t count = collect(out); count != 0) return count;
-    std::array<pollfd, 2> watched{{{ring_->wake_fd, POLLIN, 0}, {ring_->uring.ring_fd, POLLIN, 0}}};
+    std::array<pollfd, 2> watched{
+        {{ring_->wake.get(), POLLIN, 0}, {ring_->uring.ring_fd, POLLIN, 0}}};
     ::poll(watched.data(), watched.size(), unsent_.empty() ? -1 : 1);
     eventfd_t wakes = 0;
-    if (watched[0].revents != 0) ::eventfd_read(ring_->wake_fd, &wakes);
+    if (watched[0].revents != 0) ::eventfd_read(ring_->wake.get(), &wakes);
     return collect(out);
   }
 
-  void wake() { ::eventfd_write(ring_->wake_fd, 1); }
+  void wake() { ::eventfd_write(ring_->wake.get(), 1); }
 
   IoBackendInfo info() const { return {.name = "io_uring"}; }
 
@@ -76,11 +80,19 @@ class IoUring {
   struct Ring {
     io_uring uring{};
     bool open = false;
-    int wake_fd = -1;
+    detail::Descriptor wake;
+    std::array<IoRequest, max_io_requests> requests{};  ///< By tag.
+    int in_flight = 0;
 
     ~Ring() {
+      for (io_uring_cqe* cqe = nullptr; in_flight > 0;) {
+        const int result = io_uring_wait_cqe(&uring, &cqe);
+        if (result == -EINTR) continue;
+        if (result != 0) break;
+        io_uring_cqe_seen(&uring, cqe);
+        --in_flight;
+      }
       if (open) io_uring_queue_exit(&uring);
-      if (wake_fd >= 0) ::close(wake_fd);
     }
   };
 
@@ -88,6 +100,7 @@ class IoUring {
   void send() {
     if (unsent_.empty() || broken_ != 0) return;
     const int result = io_uring_submit(&ring_->uring);
+    if (result > 0) ring_->in_flight += result;
     if (result < 0 && result != -EINTR && result != -EAGAIN && result != -EBUSY) broken_ = result;
     unsent_.erase(unsent_.begin(), unsent_.end() - io_uring_sq_ready(&ring_->uring));
   }
@@ -97,8 +110,12 @@ class IoUring {
     io_uring_cqe* cqe = nullptr;
     while (count < out.size() && io_uring_cq_ready(&ring_->uring) != 0 &&
            io_uring_peek_cqe(&ring_->uring, &cqe) == 0) {
-      out[count++] = {static_cast<std::uint32_t>(cqe->user_data), cqe->res};
+      const IoCompletion completion{static_cast<std::uint32_t>(cqe->user_data), cqe->res};
       io_uring_cqe_seen(&ring_->uring, cqe);
+      --ring_->in_flight;
+      // The kernel cancels what needs a worker thread when the process may start no more.
+      const bool canceled = completion.result == -ECANCELED;
+      out[count++] = canceled ? detail::perform(ring_->requests[completion.tag]) : completion;
     }
     for (; broken_ != 0 && count < out.size() && !unsent_.empty(); unsent_.pop_back()) {
       out[count++] = {unsent_.back(), broken_};

@@ -15,9 +15,20 @@ enum class DirectIo { prefer, require, never };
 /// `spillway-tune` finds the best sizes for a drive.
 struct IoOptions {
   DirectIo direct = DirectIo::prefer;
-  std::size_t request_bytes = 4_MiB;     ///< Transfers are split and merged toward this size.
-  std::size_t in_flight_bytes = 10_MiB;  ///< With all the drives at once. It caps requests too.
+  std::size_t request_bytes = 4_MiB;  ///< Transfers are split and merged toward this size.
+  /// With all the drives at once. It caps requests too. 0 leaves it at the store's or the swapper's
+  /// own default.
+  std::size_t in_flight_bytes = 0;
+  /// Accepts a swap folder that is itself memory, such as tmpfs, though swapping there frees none.
+  bool allow_swap_in_memory = false;
 };
+
+namespace detail {
+inline IoOptions with_default_depth(IoOptions options, const IoOptions& defaults) {
+  if (options.in_flight_bytes == 0) options.in_flight_bytes = defaults.in_flight_bytes;
+  return options;
+}
+}  // namespace detail
 
 /// Running totals.
 struct IoStats {

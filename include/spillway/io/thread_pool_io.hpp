@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include <spillway/io/backend.hpp>
+#include <spillway/io/detail/blocking_io.hpp>
 #include <spillway/io/detail/thread.hpp>
 
 namespace spillway {
@@ -96,11 +96,7 @@ class ThreadPoolIo {
         if (requests.empty()) return;
         const IoRequest request = requests.pop();
         lock.unlock();
-        const auto call = request.direction == Direction::read ? ::preadv : ::pwritev;
-        const ssize_t moved =
-            call(request.fd, request.memory.data(), static_cast<int>(request.memory.size()),
-                 static_cast<off_t>(request.offset));
-        const IoCompletion completion{request.tag, moved < 0 ? -errno : moved};
+        const IoCompletion completion = detail::perform(request);
         lock.lock();
         completions.push(completion);
         lock.unlock();

@@ -7,9 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include <spillway/core/error.hpp>
+#include <spillway/core/json_reader.hpp>
 #include <spillway/plan/detail/check_trace.hpp>
-#include <spillway/plan/detail/json_reader.hpp>
 #include <spillway/plan/plan.hpp>
 #include <spillway/plan/trace.hpp>
 
@@ -19,23 +18,50 @@ namespace detail {
 inline constexpr std::string_view trace_format = "spillway-trace/1";
 inline constexpr std::string_view plan_format = "spillway-plan/1";
 
-inline std::vector<LinkPoint> read_link(const JsonField& field) {
-  if (field.missing()) return {};
-  return field.list([](const JsonField& point) {
-    const auto pair = point.list([](const JsonField& element) { return element; });
-    if (pair.size() != 2) point.refuse("must be a pair, [bytes, seconds]");
-    return LinkPoint{pair[0].whole(), pair[1].number()};
+inline constexpr std::size_t max_document_bytes = 100'000'000;
+
+/// Reads a document of the given format, and then `finish`es. Any Error becomes `bad_format`.
+template <class Visit, class Finish>
+auto read_document(std::string_view text, std::string_view format, const char* what, Visit visit,
+                   Finish finish) {
+  try {
+    if (text.size() > max_document_bytes) {
+      fail(Errc::bad_format, "the text passes the limit of ", max_document_bytes,
+           " bytes; split the step into phases");
+    }
+    std::string given;
+    const auto visit_all = [&](const JsonField& root) {
+      if ((root.optional("format").read(given) || root.ends()) && given != format) {
+        fail(Errc::bad_format, "format must be \"", format, '"');
+      }
+      visit(root);
+    };
+    read_json(text, visit_all, {.depth = 64, .value_bytes = unlimited});
+    return finish();
+  } catch (const Error& error) {
+    fail(Errc::bad_format, "cannot read the ", what, ": ", error.what());
+  }
+}
+
+inline void read_link(const JsonField& link, std::vector<LinkPoint>& points) {
+  link.list(points, [](const JsonField& pair, LinkPoint& point) {
+    const JsonField number = pair.elements();
+    if (pair.begins()) point.seconds = -1;
+    if ((number && number.index() > 1) || (pair.ends() && point.seconds < 0)) {
+      pair.refuse("must be a pair, [bytes, seconds]");
+    }
+    if (number) number.index() == 0 ? number.read(point.bytes) : number.read(point.seconds);
   });
 }
 
-inline TraceOp read_op(const JsonField& op) {
-  return {.name = op["name"].text(),
-          .seconds = op["seconds"].number(),
-          .peak_bytes = op["peak_bytes"].whole(),
-          .reads = op["reads"].indices(),
-          .updates = op["updates"].optional_indices(),
-          .overwrites = op["overwrites"].optional_indices(),
-          .discards = op["discards"].optional_indices()};
+inline void read_op(const JsonField& field, TraceOp& op) {
+  field["name"].read(op.name);
+  field["seconds"].read(op.seconds);
+  field["peak_bytes"].read(op.peak_bytes);
+  field["reads"].read(op.reads);
+  field.optional("updates").read(op.updates);
+  field.optional("overwrites").read(op.overwrites);
+  field.optional("discards").read(op.discards);
 }
 
 /// Leaves an empty list out.
@@ -58,40 +84,44 @@ inline std::string json_line(const nlohmann::ordered_json& json) {
 
 /// Throws `bad_format`, naming the field. A byte-order mark and unknown fields are accepted.
 inline Trace trace_from_json(std::string_view text) {
-  using detail::JsonField;
-  return detail::read_document(text, detail::trace_format, "trace", [](const JsonField& root) {
-    const JsonField budget = root["budget_bytes"];
-    Trace trace{.budget_bytes = budget.missing() ? 0 : budget.whole(),
-                .link = detail::read_link(root["link"]),
-                .write_link = detail::read_link(root["write_link"]),
-                .tensors = root["tensors"].list([](const JsonField& tensor) {
-                  return TraceTensor{tensor["name"].text(), tensor["bytes"].whole()};
-                }),
-                .ops = root["ops"].list(detail::read_op),
-                .slack_bytes = root["slack_bytes"].missing() ? 0 : root["slack_bytes"].whole(),
-                .link_index = root["link_index"].missing() ? 0 : root["link_index"].index()};
+  Trace trace;
+  const auto visit = [&](const JsonField& root) {
+    root.optional("budget_bytes").read(trace.budget_bytes);
+    root.optional("slack_bytes").read(trace.slack_bytes);
+    root.optional("link_index").read(trace.link_index);
+    detail::read_link(root.optional("link"), trace.link);
+    detail::read_link(root.optional("write_link"), trace.write_link);
+    root["tensors"].list(trace.tensors, [](const JsonField& field, TraceTensor& tensor) {
+      field["name"].read(tensor.name);
+      field["bytes"].read(tensor.bytes);
+    });
+    root["ops"].list(trace.ops, detail::read_op);
+  };
+  return detail::read_document(text, detail::trace_format, "trace", visit, [&] {
     detail::check_trace(trace);
-    return trace;
+    return std::move(trace);
   });
 }
 
 /// Reads the form only: `PrefetchScheduler::timeline` checks a plan against its trace.
 inline Plan plan_from_json(std::string_view text) {
-  using detail::JsonField;
-  return detail::read_document(text, detail::plan_format, "plan", [](const JsonField& root) {
-    auto actions = root["actions"].list([](const JsonField& field) {
-      PlanAction action{.before_op = field["before_op"].index(),
-                        .release = field["release"].optional_indices(),
-                        .write = field["write"].optional_indices()};
-      const JsonField fetch = field["fetch"];
-      if (!fetch.missing())
-        action.fetch = fetch.list([](const auto& ids) { return ids.indices(); });
-      return action;
+  std::vector<PlanAction> actions;
+  std::vector<std::uint32_t> resident;
+  double seconds = 0;
+  std::uint64_t peak_bytes = 0;
+  const auto visit = [&](const JsonField& root) {
+    root["actions"].list(actions, [](const JsonField& field, PlanAction& action) {
+      field["before_op"].read(action.before_op);
+      field.optional("release").read(action.release);
+      field.optional("write").read(action.write);
+      field.optional("fetch").read(action.fetch);
     });
-    const JsonField seconds = root["step_seconds"];
-    const JsonField peak = root["peak_bytes"];
-    return Plan(root["resident"].indices(), std::move(actions),
-                seconds.missing() ? 0 : seconds.number(), peak.missing() ? 0 : peak.whole());
+    root["resident"].read(resident);
+    root.optional("step_seconds").read(seconds);
+    root.optional("peak_bytes").read(peak_bytes);
+  };
+  return detail::read_document(text, detail::plan_format, "plan", visit, [&] {
+    return Plan(std::move(resident), std::move(actions), seconds, peak_bytes);
   });
 }
 

@@ -53,13 +53,16 @@ class TensorStore {
 
   /// After the options come any of the policy objects, in any order. The rest are default ones.
   template <class... Policies>
-    requires((std::same_as<Policies, Acc> || std::same_as<Policies, Backend> ||
-              std::same_as<Policies, Sharding> || std::same_as<Policies, Scheduler>) &&
-             ...)
   explicit TensorStore(StoreOptions options, Policies... policies)
       : state_(std::make_unique<State>(checked(std::move(options)), pick<Acc>(policies...),
                                        pick<Backend>(policies...), pick<Sharding>(policies...),
-                                       pick<Scheduler>(policies...))) {}
+                                       pick<Scheduler>(policies...))) {
+    static_assert(((std::same_as<Policies, Acc> || std::same_as<Policies, Backend> ||
+                    std::same_as<Policies, Sharding> || std::same_as<Policies, Scheduler>) &&
+                   ...),
+                  "spillway: an argument is none of this store's policies; a cost model goes in a "
+                  "scheduler, as in PrefetchScheduler(model)");
+  }
 
   /// A tensor that reads as zeros. It takes no memory or disk until it is used.
   TensorId create(std::string_view name, DType dtype, Shape shape) {
@@ -274,6 +277,7 @@ class TensorStore {
                    "TensorStore: a discrete accelerator needs a device_budget; set it to the "
                    "device memory that the store may use (4_GiB, say), or to spillway::unlimited");
     }
+    options.io = detail::with_default_depth(options.io, StoreOptions().io);
     return options;
   }
 

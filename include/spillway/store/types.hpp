@@ -54,7 +54,7 @@ struct StoreOptions {
   /// Existing folders for changed tensors that do not fit. Reading alone needs none.
   std::vector<std::filesystem::path> swap_dirs{};
   std::uint64_t disk_quota_bytes = unlimited;
-  IoOptions io{};
+  IoOptions io{.in_flight_bytes = 10_MiB};
   /// The same for a discrete accelerator's memory, which requires it. Others ignore it.
   std::size_t device_budget = 0;
 };

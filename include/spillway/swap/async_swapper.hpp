@@ -37,7 +37,8 @@ class AsyncSwapper {
   static_assert(Alignment <= 2_MiB, "spillway: Alignment must be at most 2 MiB");
 
  public:
-  explicit AsyncSwapper(SwapOptions options) : AsyncSwapper(std::move(options), Backend()) {}
+  explicit AsyncSwapper(SwapOptions options)
+      : AsyncSwapper(std::move(options), default_backend()) {}
   AsyncSwapper(SwapOptions options, Backend backend)
       : state_(std::make_unique<State>(checked(std::move(options)), std::move(backend))) {}
 
@@ -98,7 +99,8 @@ class AsyncSwapper {
   /// Whether `wait` would return or throw at once.
   bool is_done(const Ticket& ticket) const { return state_->tickets.is_done(ticket); }
 
-  /// Waits for every call made so far, and throws the first failure not yet reported.
+  /// Waits for every call made so far, and throws the first failure not yet reported. Its
+  /// message names those that it reports too; another call gives any that are left.
   void flush() {
     state_->queue.drain();
     state_->space.trim();
@@ -150,6 +152,12 @@ class AsyncSwapper {
   }
 
  private:
+  static Backend default_backend() {
+    static_assert(std::default_initializable<Backend>,
+                  "spillway: this backend has no default; pass one after the swapper's options");
+    if constexpr (std::default_initializable<Backend>) return Backend();
+  }
+
   struct State {
     State(const SwapOptions& options, Backend backend)
         : staging(detail::round_down(options.staging_bytes, Alignment)),
@@ -179,6 +187,7 @@ class AsyncSwapper {
       detail::fail(Errc::invalid_argument, "AsyncSwapper: staging_bytes is ", options.staging_bytes,
                    "; it must be 0 or at least the alignment, ", Alignment);
     }
+    options.io = detail::with_default_depth(options.io, SwapOptions().io);
     return options;
   }
 

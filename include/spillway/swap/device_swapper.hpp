@@ -105,18 +105,17 @@ class DeviceSwapper {
     return !names_a_call(ticket) || ticket.outcome_->done;
   }
 
-  /// Waits for every call made so far, and throws the first failure not yet reported.
+  /// Waits for every call made so far, and throws the first failure not yet reported. Another
+  /// call gives the next.
   void flush() {
     std::unique_lock lock(state_->mutex);
     if (!state_->transfers.empty()) {
       const auto last = state_->transfers.back().outcome;
       state_->changed.wait(lock, [&] { return last->done; });
     }
-    std::exception_ptr first;
-    for (const auto& outcome : std::exchange(state_->failed, {})) {
-      if (!std::exchange(outcome->reported, true) && !first) first = outcome->failure;
+    for (const auto& outcome : state_->failed) {
+      if (!std::exchange(outcome->reported, true)) std::rethrow_exception(outcome->failure);
     }
-    if (first) std::rethrow_exception(first);
   }
 
   /// Forgets a key, if it is there. Reads already asked for still get their data.
@@ -236,8 +235,7 @@ class DeviceSwapper {
       }
       return nullptr;
     } catch (const Error& error) {
-      return std::make_exception_ptr(
-          error.code() == Errc::device ? detail::with_context(error, transfer.label) : error);
+      return std::make_exception_ptr(detail::with_context(error, transfer.label));
     } catch (...) {
       return std::current_exception();
     }

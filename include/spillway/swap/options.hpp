@@ -16,7 +16,7 @@ struct SwapOptions {
   std::size_t staging_bytes = 64_MiB;
   /// The most that all swap files may take. An overwrite needs room for both values.
   std::uint64_t disk_quota_bytes = unlimited;
-  /// Deeper than `IoOptions{}`, which suits a store's urgent reads better than bulk transfers.
+  /// Deeper than a store's, whose urgent reads must not wait behind much.
   IoOptions io{.in_flight_bytes = 32_MiB};
 };
 

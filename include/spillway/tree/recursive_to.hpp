@@ -89,7 +89,8 @@ bool has_no_items(const Tree& tree) {
 }  // namespace detail
 
 /// `tree` with every DenseTensor on `target`, which is the host or the accelerator's device. Those
-/// already there are shared, not copied. `for_each_tensor` says what a tree may be.
+/// already there are shared, not copied. `for_each_tensor` says what a tree may be. What a
+/// `shared_ptr` leads to stays as it is for its other owners.
 ///
 /// A copy on the host is complete on return. One on the device is ready in the consumer's order. It
 /// keeps its source's owner, and dropping it waits for the consumer before either is freed. A
@@ -103,13 +104,14 @@ Tree recursive_to(const Acc& accelerator, Tree tree, Device target,
                  " is neither the host nor that of the accelerator '", accelerator.device_name(),
                  '\'');
   }
-  for_each_tensor(tree, [&]<class Leaf>(std::string_view, Leaf& leaf) {
+  auto move = [&]<class Leaf>(std::string_view, Leaf& leaf) {
     static_assert(std::derived_from<Leaf, DenseTensor> && !std::is_const_v<Leaf>,
                   "spillway: a view cannot own its copy, so recursive_to needs DenseTensor");
     if constexpr (std::derived_from<Leaf, DenseTensor>) {
       detail::move_tensor(accelerator, leaf, target, streams);
     }
-  });
+  };
+  detail::TreeWalker<decltype(move), true>(move).walk_owned(tree);
   return tree;
 }
 

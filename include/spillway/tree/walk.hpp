@@ -1,74 +1,42 @@
 // Finds the tensors in a nested value.
 #pragma once
 
-#include <concepts>
-#include <cstddef>
-#include <iterator>
-#include <memory>
-#include <optional>
+#include <algorithm>
+#include <map>
 #include <string>
 #include <string_view>
-#include <tuple>
-#include <type_traits>
-#include <utility>
-#include <variant>
+#include <vector>
 
-#include <boost/hana/accessors.hpp>
-#include <boost/hana/adapt_struct.hpp>
-#include <boost/hana/concept/struct.hpp>
-#include <boost/hana/define_struct.hpp>
 #include <boost/hana/for_each.hpp>
 #include <boost/hana/string.hpp>
 
-#include <spillway/shard/dense_tensor.hpp>
-#include <spillway/tree/kwargs.hpp>
-#include <spillway/tree/ordered_dict.hpp>
+#include <spillway/tree/detail/nodes.hpp>
 
 namespace spillway {
 namespace detail {
 
-template <class T, template <class...> class Template>
-inline constexpr bool is_instance = false;
-template <template <class...> class Template, class... Arguments>
-inline constexpr bool is_instance<Template<Arguments...>, Template> = true;
-
-template <class T>
-concept OwnsOne = is_instance<T, std::unique_ptr> && std::is_class_v<typename T::element_type> &&
-                  requires(T& pointer) {
-                    *pointer;
-                    sizeof(typename T::element_type);
-                  };
-
-template <class T>
-inline constexpr bool is_kwarg = false;
-template <detail::Keyword Key, class T>
-inline constexpr bool is_kwarg<Kwarg<Key, T>> = true;
-
-/// A range that could hold tensors: not one of numbers, nor one of itself, as a path is.
-template <class T>
-concept RangeOfNodes =
-    requires(T& range) { std::begin(range) != std::end(range); } &&
-    !std::is_arithmetic_v<std::iter_value_t<decltype(std::begin(std::declval<T&>()))>> &&
-    !std::same_as<std::iter_value_t<decltype(std::begin(std::declval<T&>()))>, T>;
-
-/// A tensor, or something that the walk enters.
-template <class T>
-concept TreeNode = std::derived_from<T, DenseTensor> || is_instance<T, BasicTensorView> ||
-                   boost::hana::Struct<T>::value || is_kwarg<T> || is_instance<T, std::optional> ||
-                   OwnsOne<T> || is_instance<T, std::variant> || is_instance<T, OrderedDict> ||
-                   requires { typename T::mapped_type; } || RangeOfNodes<T> ||
-                   is_instance<T, std::tuple> || is_instance<T, std::pair>;
-
-template <class Visit>
+/// With `Unshares`, what others own too is copied before it is visited.
+template <class Visit, bool Unshares = false>
 class TreeWalker {
  public:
   explicit TreeWalker(Visit& visit) : visit_(visit) {}
 
+  /// Once, however pointers lead back to it.
+  template <class Node>
+  void walk_owned(Node& node) {
+    const std::pair<const void*, std::size_t> place(std::addressof(node), sizeof(Node));
+    if (std::find(inside_.begin(), inside_.end(), place) != inside_.end()) return;
+    inside_.push_back(place);
+    walk(node);
+    inside_.pop_back();
+  }
+
+ private:
   template <class Node>
   void walk(Node& node) {
     using T = std::remove_const_t<Node>;
     namespace hana = boost::hana;
-    if constexpr (std::derived_from<T, DenseTensor> || is_instance<T, BasicTensorView>) {
+    if constexpr (TreeLeaf<T>) {
       visit_(std::string_view(path_), node);
     } else if constexpr (hana::Struct<T>::value) {
       hana::for_each(hana::accessors<T>(), [&](auto member) {
@@ -76,8 +44,14 @@ class TreeWalker {
       });
     } else if constexpr (is_kwarg<T>) {
       walk(node.value);
-    } else if constexpr (is_instance<T, std::optional> || OwnsOne<T>) {
+    } else if constexpr (is_instance<T, std::optional>) {
       if (node) walk(*node);
+    } else if constexpr (OwnsOne<T>) {
+      if constexpr (Unshares && is_instance<T, std::shared_ptr>) {
+        if constexpr (can_hold_tensor<T>()) unshare(node);
+      } else if (node) {
+        walk_owned(*node);
+      }
     } else if constexpr (is_instance<T, std::variant>) {
       std::visit([this](auto& held) { this->walk(held); }, node);
     } else if constexpr (is_instance<T, OrderedDict>) {
@@ -89,10 +63,34 @@ class TreeWalker {
     } else if constexpr (is_instance<T, std::tuple> || is_instance<T, std::pair>) {
       std::size_t index = 0;
       std::apply([&](auto&... each) { (this->enter(item_name(each, index++), each), ...); }, node);
+    } else {
+      static_assert(!can_hold_tensor<T>(),
+                    "spillway: this struct holds a tensor, but the walk cannot see into it; "
+                    "declare its members with BOOST_HANA_DEFINE_STRUCT");
     }
   }
 
- private:
+  template <class Pointee>
+  void unshare(std::shared_ptr<Pointee>& pointer) {
+    using T = std::remove_const_t<Pointee>;
+    if (!pointer) return;
+    auto& [original, copy] = copies_[{pointer.get(), sizeof(T)}];
+    if (copy) return void(pointer = std::static_pointer_cast<T>(copy));
+    if constexpr (!std::is_const_v<Pointee>) {
+      if (pointer.use_count() == 1) return walk_owned(*pointer);
+    }
+    if constexpr (std::is_copy_constructible_v<T> &&
+                  (std::is_final_v<T> || !std::is_polymorphic_v<T>)) {
+      const auto made = std::make_shared<T>(*pointer);
+      original = std::exchange(pointer, made);
+      copy = made;
+      walk_owned(*made);
+    } else {
+      fail(Errc::invalid_argument, "recursive_to: others own '", path_,
+           "' too, and it cannot be copied; move its last owner into the call");
+    }
+  }
+
   template <class Key>
   static std::string key_name(const Key& key, std::size_t index) {
     if constexpr (std::is_convertible_v<const Key&, std::string_view> || std::is_integral_v<Key>) {
@@ -122,17 +120,21 @@ class TreeWalker {
 
   Visit& visit_;
   std::string path_;
+  std::vector<std::pair<const void*, std::size_t>> inside_;
+  std::map<std::pair<const void*, std::size_t>,
+           std::pair<std::shared_ptr<const void>, std::shared_ptr<void>>>
+      copies_;
 };
 
 }  // namespace detail
 
 /// Calls `visit(path, tensor)` for each DenseTensor or view in `tree`, in order, with paths such as
-/// "layers.0.weight". It enters tuples, pairs, Kwargs, optionals, unique_ptrs, variants, maps,
+/// "layers.0.weight". It enters tuples, pairs, Kwargs, optionals, smart pointers, variants, maps,
 /// other ranges, and structs declared with BOOST_HANA_DEFINE_STRUCT or BOOST_HANA_ADAPT_STRUCT.
-/// Anything else, other pointers included, is passed over.
+/// An undeclared aggregate that holds a tensor does not compile. Anything else is passed over.
 template <class Tree, class Visit>
 void for_each_tensor(Tree& tree, Visit visit) {
-  detail::TreeWalker<Visit>(visit).walk(tree);
+  detail::TreeWalker<Visit>(visit).walk_owned(tree);
 }
 
 }  // namespace spillway

@@ -59,6 +59,7 @@ class Train(unittest.TestCase):
         flags = {"model": self.model, "budget": "unlimited", "steps": 3} | flags
         if "batches" not in flags:
             flags = {"text": self.text, "batch": 2, "tokens": 16} | flags
+        flags = {name: value for name, value in flags.items() if value is not None}
         words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
         return [PROGRAM, "train", "--json", *words]
 
@@ -137,6 +138,11 @@ class Train(unittest.TestCase):
             text = self.write("saved.txt", TEXT.replace("\n", "\r\n").encode(encoding))
             self.assertEqual(self.train(text=text, steps=8)["losses"], expected)
 
+    def test_text_that_begins_like_utf_7s_mark_is_utf_8(self):
+        self.assertEqual(
+            len(self.train(text=self.write("t", f"+/v8 {TEXT}".encode()))["losses"]), 3
+        )
+
     def test_a_resumed_run_is_exact_and_keeps_two_checkpoints(self):
         self.train(steps=5, save=self.dir / "cut", save_every=2)
         self.assertEqual(len(list(self.dir.glob("cut/state/*"))), 2)
@@ -183,13 +189,45 @@ class Train(unittest.TestCase):
             finally:
                 process.kill()
 
-    def test_a_cut_off_manifest_is_passed_over_aloud(self):
+    def test_a_damaged_checkpoint_stops_a_resume_and_names_the_one_before(self):
         self.train(steps=3, save=self.dir / "cut", save_every=2)
         os.truncate(self.dir / "cut/state/checkpoint-000002/manifest.json", 500)
-        notes = self.run_train(resume=self.dir / "cut").stderr
-        self.assertIn("checkpoint-000002' is incomplete", notes)
-        self.assertIn("resuming after step 2", notes)
+        self.refused("checkpoint-000001", resume=self.dir / "cut")
+        shutil.rmtree(self.dir / "cut/state/checkpoint-000002")
         self.check_resumes_exactly(4)
+
+    def test_a_resume_keeps_the_saved_settings_unless_a_flag_overrides_one(self):
+        cut = self.dir / "cut"
+        settings = {"lr": 5e-5, "betas": "0.8,0.9", "eps": 1e-6, "weight_decay": 0.3, "clip": 0.5}
+        settings |= {"batch": 3, "tokens": 9}
+        self.train(steps=2, save=cut, **settings)
+        straight = self.train(steps=5, **settings)["losses"][2:]
+        bare = {"steps": 5, "resume": cut, "batch": None, "tokens": None}
+        self.assertEqual(self.train(**bare)["losses"], straight)
+        faster = self.train(**bare, lr=0.01)["losses"]
+        self.assertEqual(faster, self.train(**bare | settings | {"lr": 0.01})["losses"])
+        self.assertNotEqual(faster, straight)
+
+    def test_a_second_run_in_one_folder_is_refused_before_the_first_has_saved(self):
+        os.mkfifo(self.dir / "unread")  # Opening it holds the program up.
+        command = self.command(save=self.dir / "cut", timeline=self.dir / "unread")
+        with subprocess.Popen(command) as first:
+            try:
+                while not (self.dir / "cut/model/config.json").exists():
+                    self.assertIsNone(first.poll())
+                    time.sleep(0.002)
+                self.refused("another run", save=self.dir / "cut")
+            finally:
+                first.kill()
+        self.train(save=self.dir / "cut")
+
+    def test_a_run_stored_as_version_1_resumes_to_the_losses_it_gave(self):
+        stored = Path(__file__).parents[2] / "checkpoint" / "stored" / "gpt2-version-1"
+        losses = self.train(batches=TINY / "batches.json", steps=6, resume=stored)["losses"]
+        for ours, then in zip(
+            losses, json.loads((stored / "losses.json").read_text()), strict=True
+        ):
+            self.assertAlmostEqual(ours, then, delta=1e-5)
 
     def test_resuming_on_another_text_is_noted(self):
         self.train(steps=1, save=self.dir / "cut")

@@ -2,12 +2,11 @@
 // that holds proc/ and sys/, which is empty for the real ones.
 #pragma once
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
+#include <fstream>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -26,14 +25,9 @@ namespace procfs {
 
 /// Empty if the file cannot be read: every caller has a fallback.
 inline std::string read(const std::string& path) {
+  std::ifstream file(path);
   std::string text;
-  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) return text;
-  std::array<char, 4096> piece{};
-  for (ssize_t got = 0; (got = ::read(descriptor, piece.data(), piece.size())) > 0;) {
-    text.append(piece.data(), static_cast<std::size_t>(got));
-  }
-  ::close(descriptor);
+  std::getline(file, text, '\0');
   return text;
 }
 

@@ -5,10 +5,10 @@
 #include <bit>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include <spillway/core/bytes.hpp>
 #include <spillway/core/detail/checksum.hpp>
+#include <spillway/io/detail/stream_copy.hpp>
 
 namespace spillway::detail {
 
@@ -18,53 +18,33 @@ inline std::uint64_t checksum_chunk_bytes(std::uint64_t total_bytes) {
   return std::max<std::uint64_t>(64_KiB, std::bit_ceil(total_bytes >> 18));
 }
 
-/// The `checksum` of each chunk of bytes that arrive in pieces of any size.
-class ChunkChecksums {
- public:
-  explicit ChunkChecksums(std::uint64_t chunk_bytes = unlimited) : chunk_bytes_(chunk_bytes) {
-    xxhash::reset(state_);
-  }
+/// The last may be short. No bytes at all make one empty chunk.
+inline std::uint64_t chunk_count(std::uint64_t bytes, std::uint64_t chunk_bytes) {
+  return bytes == 0 ? 1 : (bytes - 1) / chunk_bytes + 1;
+}
 
+/// The `checksum` of bytes that arrive in pieces.
+class RunningChecksum {
+ public:
+  RunningChecksum() { xxhash::reset(state_); }
+
+  /// Their memory is seldom in the CPU's cache.
   void add(std::span<const std::byte> bytes) {
-    while (!bytes.empty()) {
-      if (filled_bytes_ == chunk_bytes_) {
-        full_.push_back(xxhash::digest(state_));
-        xxhash::reset(state_);
-        filled_bytes_ = 0;
-      }
-      const auto size = std::min<std::uint64_t>(bytes.size(), chunk_bytes_ - filled_bytes_);
-      xxhash::update(state_, bytes.data(), size);
-      filled_bytes_ += size;
-      bytes = bytes.subspan(size);
+    for (std::size_t at = 0; at < bytes.size(); at += 4_KiB) {
+      prefetch_page(bytes, at + 4_KiB);
+      xxhash::update(state_, &bytes[at], std::min(4_KiB, bytes.size() - at));
     }
   }
-
-  /// The last chunk may be short. No bytes at all make one empty chunk.
-  std::uint64_t last() const { return xxhash::digest(state_); }
-  std::vector<std::uint64_t> all() const {
-    std::vector<std::uint64_t> sums = full_;
-    sums.push_back(last());
-    return sums;
+  void add(std::string_view text) { add(std::as_bytes(std::span(text))); }
+  /// It then starts afresh.
+  std::uint64_t take() {
+    const std::uint64_t sum = xxhash::digest(state_);
+    xxhash::reset(state_);
+    return sum;
   }
 
  private:
   xxhash::State state_{};
-  std::uint64_t chunk_bytes_;
-  std::uint64_t filled_bytes_ = 0;
-  std::vector<std::uint64_t> full_;
 };
-
-/// Of `bytes` that `read(offset, part of buffer)` fetches.
-template <class Read>
-ChunkChecksums checksums_through(std::span<std::byte> buffer, std::uint64_t offset,
-                                 std::uint64_t bytes, std::uint64_t chunk_bytes, Read read) {
-  ChunkChecksums sums(chunk_bytes);
-  for (std::uint64_t at = 0; at < bytes; at += buffer.size()) {
-    const auto part = buffer.first(std::min<std::uint64_t>(buffer.size(), bytes - at));
-    read(offset + at, part);
-    sums.add(part);
-  }
-  return sums;
-}
 
 }  // namespace spillway::detail

@@ -13,7 +13,8 @@
 #include <utility>
 #include <vector>
 
-#include <spillway/checkpoint/detail/safetensors_input.hpp>
+#include <spillway/checkpoint/detail/chunk_checksums.hpp>
+#include <spillway/checkpoint/detail/input_file.hpp>
 #include <spillway/checkpoint/safetensors_listing.hpp>
 #include <spillway/core/dtype.hpp>
 #include <spillway/core/shape.hpp>
@@ -27,6 +28,10 @@ inline constexpr std::size_t max_metadata_entries = 100'000;
 inline constexpr std::size_t max_files = 10'000;
 
 inline constexpr std::size_t length_bytes = 8;
+
+/// The metadata in which PyTorch's distributed checkpoint says where each of a file's boxes lies.
+inline constexpr const char* boxes_key = "DCP_SHARDING_INFO";
+inline bool holds_boxes(const SafetensorsFile& file) { return file.metadata.contains(boxes_key); }
 
 inline constexpr auto dtype_names = std::to_array<std::pair<std::string_view, DType>>({
     {"F32", DType::f32},
@@ -52,6 +57,21 @@ inline constexpr auto dtype_names = std::to_array<std::pair<std::string_view, DT
     {"U8", DType::u8},
     {"BOOL", DType::boolean},
 });
+
+inline std::optional<DType> dtype_named(std::string_view spelling) {
+  for (const auto& [name, dtype] : dtype_names) {
+    if (name == spelling) return dtype;
+  }
+  return std::nullopt;
+}
+
+inline std::string dtype_name(const DType& wanted, std::string_view tensor) {
+  for (const auto& [name, dtype] : dtype_names) {
+    if (dtype == wanted) return std::string(name);
+  }
+  fail(Errc::invalid_argument, "tensor ", shown(tensor), " is ", wanted.name(),
+       ", which safetensors lacks; keep it in a u8 tensor");
+}
 
 template <class... Pieces>
 [[noreturn]] void refuse(const Pieces&... pieces) {
@@ -99,7 +119,8 @@ inline void refuse_other_format(std::string_view start) {
 
 /// The length of the JSON, which is known to lie within the file and the limit.
 inline std::uint64_t header_length(const InputFile& file) {
-  const std::string start = file.first_bytes();
+  if (file.size() == 0) refuse("it is empty; download it again");
+  const std::string start = file.read(0, 64);
   std::uint64_t length = 0;
   for (std::size_t i = 0; i < std::min(start.size(), length_bytes); ++i) {
     length |= std::uint64_t{static_cast<unsigned char>(start[i])} << (8 * i);
@@ -127,25 +148,26 @@ class HeaderVisitor {
   HeaderVisitor(SafetensorsListing& listing, std::uint64_t data_start, std::size_t metadata_room)
       : listing_(listing), data_start_(data_start), metadata_room_(metadata_room) {}
 
-  void value(JsonKeys keys, const JsonValue& value) {
+  void operator()(const JsonField& root) {
+    const Keys keys = root.keys();
     if (keys.empty()) {
-      if (value.kind != JsonKind::object) refuse("its header is not a JSON object");
+      if (!root.value().is_object()) refuse("its header is not a JSON object");
     } else if (keys[0] == metadata_key) {
-      metadata_value(keys, value);
-    } else {
-      about(keys[0], [&] { tensor_value(keys, value); });
+      if (!root.closing()) metadata_value(keys, root.value());
+    } else if (!root.closing()) {
+      about(keys[0], [&] { tensor_value(keys, root.value()); });
+    } else if (keys.size() == 1) {
+      if (listing_.tensors.size() == max_tensors) {
+        refuse("the checkpoint passes the limit of ", max_tensors, " tensors");
+      }
+      about(keys[0], [&] { add_tensor(keys[0]); });
     }
-  }
-
-  void close(JsonKeys keys) {
-    if (keys.size() != 1 || keys[0] == metadata_key) return;
-    if (listing_.tensors.size() == max_tensors) {
-      refuse("the checkpoint passes the limit of ", max_tensors, " tensors");
-    }
-    about(keys[0], [&] { add_tensor(keys[0]); });
   }
 
  private:
+  using Keys = std::span<const std::string>;
+  using Json = nlohmann::json;
+
   static constexpr std::string_view metadata_key = "__metadata__";
 
   struct Numbers {
@@ -164,35 +186,34 @@ class HeaderVisitor {
     }
   }
 
-  void metadata_value(JsonKeys keys, const JsonValue& value) {
+  void metadata_value(Keys keys, const Json& value) {
     if (keys.size() == 1) {
       if (std::exchange(seen_metadata_, true)) refuse(metadata_key, " appears twice");
-      if (value.kind == JsonKind::object || value.kind == JsonKind::null) return;
+      if (value.is_object() || value.is_null()) return;
       refuse(metadata_key, " is not a JSON object");
     }
     auto& metadata = listing_.files.back().metadata;
-    if (value.kind != JsonKind::string) refuse("metadata ", shown(keys[1]), " is not a string");
+    if (!value.is_string()) refuse("metadata ", shown(keys[1]), " is not a string");
     if (metadata.size() == metadata_room_) {
       refuse("the checkpoint passes the limit of ", max_metadata_entries, " metadata entries");
     }
-    if (!metadata.emplace(keys[1], value.text).second) {
+    if (!metadata.emplace(keys[1], value.get_ref<const std::string&>()).second) {
       refuse("metadata ", shown(keys[1]), " appears twice");
     }
   }
 
   /// Fields that the format does not define are skipped, as the safetensors package skips them.
-  void tensor_value(JsonKeys keys, const JsonValue& value) {
+  void tensor_value(Keys keys, const Json& value) {
     if (keys.size() == 1) {
-      if (value.kind != JsonKind::object) refuse("it is not a JSON object");
+      if (!value.is_object()) refuse("it is not a JSON object");
       dtype_.reset();
       shape_ = offsets_ = {};
     } else if (keys[1] == "dtype") {
       if (dtype_) refuse("dtype appears twice");
-      if (value.kind != JsonKind::string) refuse("dtype is not a string");
-      const auto known = std::find_if(dtype_names.begin(), dtype_names.end(),
-                                      [&](const auto& pair) { return pair.first == value.text; });
-      if (known == dtype_names.end()) refuse("dtype ", shown(value.text), " is unknown");
-      dtype_ = known->second;
+      if (!value.is_string()) refuse("dtype is not a string");
+      const auto& spelling = value.get_ref<const std::string&>();
+      dtype_ = dtype_named(spelling);
+      if (!dtype_) refuse("dtype ", shown(spelling), " is unknown");
     } else if (keys[1] == "shape") {
       list_value(keys, value, shape_, Shape::max_rank);
     } else if (keys[1] == "data_offsets") {
@@ -200,17 +221,17 @@ class HeaderVisitor {
     }
   }
 
-  static void list_value(JsonKeys keys, const JsonValue& value, Numbers& list, std::size_t limit) {
+  static void list_value(Keys keys, const Json& value, Numbers& list, std::size_t limit) {
     if (keys.size() == 2) {
       if (std::exchange(list.seen, true)) refuse(keys[1], " appears twice");
-      if (value.kind != JsonKind::array) refuse(keys[1], " is not a list");
+      if (!value.is_array()) refuse(keys[1], " is not a list");
       return;
     }
-    if (value.kind != JsonKind::count || value.count > INT64_MAX) {
+    if (!value.is_number_unsigned() || value.get<std::uint64_t>() > INT64_MAX) {
       refuse(keys[1], " holds a value that is negative, overflows or is not a whole number");
     }
     if (list.size == limit) refuse(keys[1], " passes the limit of ", limit, " numbers");
-    list.values[list.size++] = static_cast<std::int64_t>(value.count);
+    list.values[list.size++] = value.get<std::int64_t>();
   }
 
   void add_tensor(const std::string& name) {
@@ -238,17 +259,29 @@ class HeaderVisitor {
   Numbers offsets_;
 };
 
-/// Two entries with one name, in their order in `tensors`, or nulls.
+/// Two entries with one name, in their order in `tensors`, or nulls. With `files`, boxes of one
+/// tensor are not counted.
 inline std::pair<const SafetensorsEntry*, const SafetensorsEntry*> find_namesakes(
-    std::span<const SafetensorsEntry> tensors) {
+    std::span<const SafetensorsEntry> tensors, std::span<const SafetensorsFile> files = {}) {
   std::vector<std::pair<std::string_view, const SafetensorsEntry*>> names;
   names.reserve(tensors.size());
   for (const SafetensorsEntry& tensor : tensors) names.emplace_back(tensor.name, &tensor);
   std::sort(names.begin(), names.end());
-  const auto twin = std::adjacent_find(names.begin(), names.end(),
-                                       [](auto& a, auto& b) { return a.first == b.first; });
+  const auto twin = std::adjacent_find(names.begin(), names.end(), [&](auto& a, auto& b) {
+    return a.first == b.first && (files.empty() || !holds_boxes(files[a.second->file]) ||
+                                  !holds_boxes(files[b.second->file]));
+  });
   if (twin == names.end()) return {};
   return {twin[0].second, twin[1].second};
+}
+
+inline void refuse_namesakes(const SafetensorsListing& listing) {
+  const auto [first, second] = find_namesakes(listing.tensors, listing.files);
+  if (first == nullptr) return;
+  refuse("tensor ", shown(first->name), " is in both ",
+         shown(listing.files[first->file].path.filename().native()), " and ",
+         shown(listing.files[second->file].path.filename().native()),
+         "; give the path of the one that you want or name its variant, or remove the stale one");
 }
 
 /// Sorts one file's tensors by offset, and checks that they tile its data exactly, as the format
@@ -282,33 +315,53 @@ inline void check_layout(std::span<SafetensorsEntry> tensors, std::uint64_t data
     previous = tensor.name;
   }
   if (covered != file_bytes) {
-    refuse("its last ", file_bytes - covered, " bytes belong to no tensor; download it again");
+    refuse("its last ", file_bytes - covered,
+           " bytes belong to no tensor, so something was added after they were written; remove "
+           "that with `truncate -s ",
+           covered, " FILE`");
   }
 }
 
-/// Reads each file's header. Names are unique within a file, but not yet across them.
-inline SafetensorsListing read_headers(std::span<const std::filesystem::path> paths) {
-  SafetensorsListing listing;
+/// A listing, and what was seen of each of its files.
+struct Headers : SafetensorsListing {
+  struct Seen {
+    FileVersion version;
+    std::uint64_t header_checksum = 0;
+  };
+  std::vector<Seen> seen{};
   std::uint64_t header_room = max_header_bytes;
   std::size_t metadata_room = max_metadata_entries;
-  for (const std::filesystem::path& path : paths) {
+
+  /// Adds a file whose JSON is `length` bytes of `text`.
+  void parse(const std::filesystem::path& path, TextSource text, std::uint64_t length,
+             std::uint64_t file_bytes) {
+    if (length > header_room) {
+      refuse("the checkpoint's headers together pass the limit of ", max_header_bytes, " bytes");
+    }
+    header_room -= length;
+    const std::size_t first = tensors.size();
+    files.push_back({.path = path});
+    read_json(std::move(text), HeaderVisitor(*this, length_bytes + length, metadata_room));
+    metadata_room -= files.back().metadata.size();
+    check_layout(std::span(tensors).subspan(first), length_bytes + length, file_bytes);
+  }
+
+  /// Names are unique within a file, but not yet across them.
+  void read(const std::filesystem::path& path) {
     reading(path, [&] {
       const InputFile file(path);
       const std::uint64_t length = header_length(file);
-      if (length > header_room) {
-        refuse("the checkpoint's headers together pass the limit of ", max_header_bytes, " bytes");
-      }
-      header_room -= length;
-      const std::size_t first = listing.tensors.size();
-      const std::uint64_t data_start = length_bytes + length;
-      listing.files.push_back({.path = path});
-      HeaderVisitor visitor(listing, data_start, metadata_room);
-      JsonWalker(file, length_bytes, data_start, visitor).walk();
-      metadata_room -= listing.files.back().metadata.size();
-      check_layout(std::span(listing.tensors).subspan(first), data_start, file.size());
+      RunningChecksum sum;
+      sum.add(file.read(0, length_bytes));
+      const auto summed = [&sum, next = file.pieces(length_bytes, length_bytes + length)] {
+        const std::string_view piece = next();
+        sum.add(piece);
+        return piece;
+      };
+      parse(path, summed, length, file.size());
+      seen.push_back({file.version(), sum.take()});
     });
   }
-  return listing;
-}
+};
 
 }  // namespace spillway::detail::safetensors

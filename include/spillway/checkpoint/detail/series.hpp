@@ -1,149 +1,109 @@
-// A folder of numbered checkpoints, and how a new one joins them in one step.
+// A folder of numbered checkpoints, as a reader sees it while a save may be adding and pruning.
 #pragma once
 
 #include <algorithm>
 #include <filesystem>
-#include <optional>
 #include <vector>
 
 #include <spillway/checkpoint/detail/manifest.hpp>
 
 namespace spillway::detail {
 
-/// Empty if the folder cannot be listed, with the reason in `error`.
-inline std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder,
-                                                     std::error_code& error) {
-  std::vector<std::filesystem::path> paths;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    paths.push_back(entry->path());
-  }
-  return paths;
+inline std::string padded(std::uint64_t number, std::size_t width) {
+  const std::string digits = std::to_string(number);
+  return std::string(width - std::min(width, digits.size()), '0') + digits;
 }
 
 inline std::string checkpoint_name(std::uint64_t number) {
-  const std::string digits = std::to_string(number);
-  return concat("checkpoint-", std::string(6 - std::min<std::size_t>(6, digits.size()), '0'),
-                digits);
+  return "checkpoint-" + padded(number, 6);
 }
 
-/// The numbers of a series' checkpoints, whole or not, newest first.
-inline std::vector<std::uint64_t> checkpoint_numbers(const std::filesystem::path& series) {
+/// As PyTorch's distributed checkpoint names its files. Each count starts at 0.
+inline std::string shard_name(int rank, std::size_t file, std::size_t files) {
+  return concat("shard-", padded(static_cast<std::size_t>(rank) + 1, 5), "-model-",
+                padded(file + 1, 5), "-of-", padded(files, 5), ".safetensors");
+}
+inline bool is_shard_name(std::string_view name) {
+  return name.starts_with("shard-") && name.find("-model-") != std::string_view::npos &&
+         name.ends_with(".safetensors");
+}
+
+/// Of the entries that are named as checkpoints, whoever wrote them. The highest is first.
+inline std::vector<std::uint64_t> checkpoint_numbers(const std::vector<std::string>& names) {
   std::vector<std::uint64_t> numbers;
-  std::error_code error;
-  for (const std::filesystem::path& path : entries_of(series, error)) {
-    const std::string name = path.filename();
+  for (const std::string& name : names) {
     std::uint64_t number = 0;
     std::from_chars(name.data() + (name.find('-') + 1), name.data() + name.size(), number);
-    if (name == checkpoint_name(number)) numbers.push_back(number);
-  }
-  if (error && error != std::errc::no_such_file_or_directory) {
-    throw os_failure(error.value(), concat("cannot list '", series, '\''));
+    if (name == checkpoint_name(number) && number < INT64_MAX) numbers.push_back(number);
   }
   std::sort(numbers.rbegin(), numbers.rend());
   return numbers;
 }
 
-/// Whether a file is missing or short, as after a copy that was cut off. A save leaves no such
-/// checkpoint. Any other damage is for a load to report.
-inline bool is_incomplete(const std::filesystem::path& checkpoint) {
-  const auto lacks = [&](const std::string& name, std::uint64_t bytes) {
-    std::error_code error;
-    return std::filesystem::file_size(checkpoint / name, error) < bytes ||
-           error == std::errc::no_such_file_or_directory || error == std::errc::not_a_directory;
-  };
-  if (lacks(Manifest::file_name, 1)) return true;
+/// Whether a folder with these names has a manifest of ours, be it damaged.
+inline bool has_manifest(const std::filesystem::path& folder,
+                         const std::vector<std::string>& names) {
+  if (!std::binary_search(names.begin(), names.end(), Manifest::file_name)) return false;
+  if (std::any_of(names.begin(), names.end(), is_shard_name)) return true;
+  return Manifest::start.starts_with(
+      InputFile(folder / Manifest::file_name).read(0, Manifest::start.size()));
+}
+
+/// Whether it is plainly another program's. A copy of ours that was cut off may be empty.
+inline bool is_foreign(const std::filesystem::path& checkpoint) {
   try {
-    const std::string text = read_manifest_text(checkpoint);
-    if (is_cut_off(text)) return true;
-    const std::vector<FileRecord> files = parse_manifest(text).files;
-    return std::any_of(files.begin(), files.end(),
-                       [&](const FileRecord& file) { return lacks(file.name, file.size_bytes); });
+    const std::vector<std::string> names = names_in(checkpoint);
+    const auto is_hidden = [](const std::string& name) { return name.starts_with('.'); };
+    return !std::all_of(names.begin(), names.end(), is_hidden) &&
+           std::none_of(names.begin(), names.end(), is_shard_name) &&
+           !has_manifest(checkpoint, names);
+  } catch (const Error& error) {
+    return error.os_error() == ENOTDIR;
+  }
+}
+
+/// Damage inside a file is for a load to find.
+inline bool is_whole(const std::filesystem::path& checkpoint) {
+  try {
+    read_whole_manifest(checkpoint);
+    return true;
   } catch (const Error&) {
     return false;
   }
 }
 
-/// The next checkpoint of a series. Files are written and synced in `folder()`, by any number of
-/// processes, and appear together at `commit`. Without that they are removed.
-template <class Disk>
-class PendingCheckpoint {
- public:
-  PendingCheckpoint(Disk& disk, std::filesystem::path series)
-      : disk_(disk), series_(std::move(series)), lock_(open_series()) {
-    lock_.lock(series_);
-    remove_folder(series_ / retired_name);
-    remove_folder(folder());
-    check_call(disk_.make_folder(folder()), "create the folder", folder());
+/// The names of a series' checkpoints, whole or not, newest first, and no more than `most`.
+inline std::vector<std::string> checkpoints_in(const std::filesystem::path& series,
+                                               std::size_t most = unlimited) {
+  // A listing that a rename crosses may have neither name.
+  std::vector<std::uint64_t> numbers = checkpoint_numbers(names_in(series));
+  for (std::vector<std::uint64_t> before; before != numbers;) {
+    before = std::exchange(numbers, checkpoint_numbers(names_in(series)));
   }
-  PendingCheckpoint(const PendingCheckpoint&) = delete;
-  PendingCheckpoint& operator=(const PendingCheckpoint&) = delete;
-  ~PendingCheckpoint() {
-    try {
-      remove_folder(folder());
-    } catch (...) {  // NOLINT(bugprone-empty-catch): the next save removes it.
-    }
+  std::vector<std::string> names;
+  for (std::size_t i = 0; i < numbers.size() && names.size() < most; ++i) {
+    const std::string name = checkpoint_name(numbers[i]);
+    if (!is_foreign(series / name)) names.push_back(name);
   }
+  return names;
+}
 
-  std::filesystem::path folder() const { return series_ / ".checkpoint-partial"; }
+/// Its name, or nothing if `path` is not a series.
+inline std::string newest_checkpoint(const std::filesystem::path& path) {
+  if (std::error_code reported_later; !std::filesystem::is_directory(path, reported_later))
+    return {};
+  const std::vector<std::string> names = checkpoints_in(path, 1);
+  return names.empty() ? "" : names[0];
+}
 
-  /// Returns the checkpoint's path, once it is durable.
-  std::filesystem::path commit(const Manifest& manifest) {
-    const std::string text = to_text(manifest);
-    OutputFile file(disk_, folder() / Manifest::file_name);
-    file.claim(text.size());
-    file.append(std::as_bytes(std::span(text)));
-    file.sync();
-    file.keep();
-    sync_folder(disk_, folder());
-
-    const std::vector<std::uint64_t> older = checkpoint_numbers(series_);
-    std::filesystem::path path = series_ / checkpoint_name(older.empty() ? 1 : older.front() + 1);
-    check_call(disk_.rename(folder(), path), "create", path);
-    try {
-      sync_folder(disk_, series_);
-    } catch (const Error&) {
-      disk_.rename(path, folder());  // It may not last, so it must never displace an older one.
-      throw;
-    }
-    return path;
+/// What a user whose newest checkpoint is damaged can do.
+inline std::string way_back(const std::filesystem::path& series, const std::string& damaged) {
+  for (const std::string& name : checkpoints_in(series)) {
+    if (name == damaged || !is_whole(series / name)) continue;
+    return concat(". The newest whole one before it is '", series / name,
+                  "': to go back to that, give its path, or remove those after it");
   }
-
-  /// Removes what is older than the newest `keep` complete checkpoints. Each loses its name first,
-  /// so that none is ever seen in part. What cannot be removed is left to the next save.
-  void prune(std::size_t keep) {
-    for (const std::uint64_t number : checkpoint_numbers(series_)) {
-      const std::filesystem::path path = series_ / checkpoint_name(number);
-      if (keep != 0) {
-        if (!is_incomplete(path)) --keep;
-      } else if (disk_.rename(path, series_ / retired_name) == 0) {
-        remove_folder(series_ / retired_name);
-      }
-    }
-  }
-
- private:
-  static constexpr const char* retired_name = ".checkpoint-retired";
-
-  long open_series() {
-    make_folders(disk_, series_);
-    return check_call(disk_.open(series_, O_RDONLY | O_DIRECTORY), "open", series_);
-  }
-
-  /// A link is removed, and what it leads to is left alone.
-  void remove_folder(const std::filesystem::path& path) {
-    std::error_code ignored;
-    const auto status = std::filesystem::symlink_status(path, ignored);
-    if (!std::filesystem::exists(status)) return;
-    if (std::filesystem::is_directory(status)) {
-      for (const std::filesystem::path& entry : entries_of(path, ignored)) remove_folder(entry);
-    }
-    disk_.remove(path);
-  }
-
-  Disk& disk_;
-  std::filesystem::path series_;
-  Descriptor lock_;
-};
+  return ". There is no whole one before it";
+}
 
 }  // namespace spillway::detail

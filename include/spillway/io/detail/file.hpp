@@ -1,88 +1,96 @@
 #pragma once
 
-#include <fcntl.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
-#include <sys/vfs.h>
-#include <unistd.h>
 
 #include <atomic>
-#include <cstdlib>
 #include <filesystem>
 #include <memory>
+#include <span>
 #include <string>
 
 #include <spillway/core/detail/extent_set.hpp>
+#include <spillway/io/detail/descriptor.hpp>
+#include <spillway/io/detail/file_system.hpp>
 #include <spillway/io/options.hpp>
 
 namespace spillway::detail {
 
-/// An open regular file, direct where that is wanted and allowed.
-class File : public std::enable_shared_from_this<File> {
+/// An open regular file, direct where that is wanted and real.
+class File {
  public:
   enum class Mode {
-    read,     ///< An existing file.
-    scratch,  ///< A private file with no name, in the folder given.
-    replace,  ///< A new file that takes the path given at `commit`, and else vanishes.
+    read,    ///< An existing file.
+    create,  ///< One that does not exist yet.
+    swap,    ///< A private file with no name, in the folder given.
   };
 
   File(const std::filesystem::path& path, Mode mode, DirectIo policy)
-      : name_(mode == Mode::scratch ? concat("the swap file in '", path, '\'')
-                                    : concat('\'', path, '\'')),
-        path_(path),
-        policy_(policy) {
-    open(mode);
-    try {
-      struct stat status{};
-      if (::fstat(fd_, &status) != 0 || !S_ISREG(status.st_mode)) {
-        fail(Errc::invalid_argument, name_, " is not a regular file");
-      }
-      ::fcntl(fd_, F_SETFL, 0);
-      direct_ = policy != DirectIo::never && ::fcntl(fd_, F_SETFL, O_DIRECT) == 0;
-      if (!direct_ && policy == DirectIo::require) throw direct_refused(errno);
-      if (!direct_) stop_readahead();
-    } catch (...) {
-      close();
-      throw;
-    }
+      : File(open(path, mode), name_of(path, mode), policy, mode == Mode::swap) {}
+  File(Descriptor descriptor, std::string name, DirectIo policy, bool is_swap = false)
+      : name_(std::move(name)),
+        policy_(policy),
+        descriptor_(std::move(descriptor)),
+        is_swap_(is_swap) {
+    if (!S_ISREG(status().st_mode)) fail(Errc::invalid_argument, name_, " is not a regular file");
+    if (is_swap) stop_copy_on_write(fd());
+    direct_ = policy != DirectIo::never && !ignores_direct_io(fd()) &&
+              ::fcntl(fd(), F_SETFL, O_DIRECT) == 0;
+    if (!direct_) fall_back();
   }
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File() { close(); }
 
-  int fd() const { return fd_; }
-  const std::filesystem::path& path() const { return path_; }
+  int fd() const { return descriptor_.get(); }
   /// For messages: the quoted path, or a description.
   const std::string& name() const { return name_; }
   bool direct() const { return direct_; }
+  bool is_swap() const { return is_swap_; }
+  FileVersion version() const { return FileVersion::of(status()); }
+  std::uint64_t size_bytes() const { return version().bytes; }
 
-  std::uint64_t size_bytes() const {
-    struct stat status{};
-    if (::fstat(fd_, &status) != 0) throw os_failure(errno, concat("cannot examine ", name_));
-    return static_cast<std::uint64_t>(status.st_size);
-  }
-
-  bool in_memory() const {
-    constexpr std::uint32_t tmpfs = 0x01021994;
-    constexpr std::uint32_t ramfs = 0x858458f6;
-    struct statfs status{};
-    if (::fstatfs(fd_, &status) != 0) return false;
-    const auto type = static_cast<std::uint32_t>(status.f_type);
-    return type == tmpfs || type == ramfs;
-  }
-
-  /// Goes through the page cache from now on, after a direct transfer was refused.
+  /// Goes through the page cache from now on, since direct I/O is refused.
   void fall_back() {
-    if (policy_ == DirectIo::require) throw direct_refused(EINVAL);
-    ::fcntl(fd_, F_SETFL, 0);
-    stop_readahead();
+    if (policy_ == DirectIo::require) {
+      throw Error(Errc::io,
+                  concat("direct I/O is refused on ", name_,
+                         "; use DirectIo::prefer, a larger alignment or another file system"),
+                  EINVAL);
+    }
+    ::fcntl(fd(), F_SETFL, 0);
+    ::posix_fadvise(fd(), 0, 0, POSIX_FADV_RANDOM);  // Nothing would drop what is read ahead.
     direct_ = false;
+  }
+
+  /// Takes what was moved out of the page cache, if it is clean. An empty extent is all of it.
+  void uncache(Extent extent = {}) const {
+    // The kernel drops only whole folios, and one may begin in the previous transfer.
+    const std::uint64_t begin = round_down(extent.offset, 2_MiB);
+    ::posix_fadvise(fd(), static_cast<off_t>(begin), static_cast<off_t>(extent.end() - begin),
+                    POSIX_FADV_DONTNEED);
+  }
+
+  /// These two block, and are for a file that is not direct.
+  void read(std::uint64_t offset, std::span<std::byte> to) const {
+    transfer(::pread, "read", offset, to);
+  }
+  void write(std::uint64_t offset, std::span<const std::byte> from) {
+    check(!past_size_limit(offset + from.size()), "write");
+    transfer(::pwrite, "write", offset, from);
+  }
+
+  /// A failure is final. The kernel may have dropped the data, and would call a second try a
+  /// success.
+  void sync() {
+    check(::fdatasync(fd()) == 0, "flush");
+    if (!direct_) uncache();
+  }
+  void sync_with_metadata() {
+    check(::fsync(fd()) == 0, "flush");
+    uncache();
   }
 
   /// Claims disk blocks ahead of their writes. Returns 0 or an errno, and claims none on failure.
   int allocate(Extent extent) {
     if (past_size_limit(extent.end())) return EFBIG;
-    while (change_blocks(0, extent) != 0) {
+    while (extent.bytes != 0 && change_blocks(0, extent) != 0) {
       const int number = errno;
       if (number == EINTR) continue;
       if (number == EOPNOTSUPP || number == ENOSYS) return 0;  // The writes will claim them.
@@ -91,79 +99,89 @@ class File : public std::enable_shared_from_this<File> {
     }
     return 0;
   }
+  /// The same from the start, so that a full disk is found before anything is written.
+  void claim(std::uint64_t bytes) {
+    if (const int refusal = allocate({0, bytes}); refusal != 0) {
+      throw os_failure(refusal, concat("cannot find ", format_bytes(bytes), " for ", name_));
+    }
+  }
   bool deallocate(Extent extent) {
     return change_blocks(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, extent) == 0;
   }
 
   void resize(std::uint64_t bytes) {
-    const bool too_large = past_size_limit(bytes);
-    if (too_large || ::ftruncate(fd_, static_cast<off_t>(bytes)) != 0) {
-      throw os_failure(too_large ? EFBIG : errno, concat("cannot resize ", name_));
-    }
+    check(!past_size_limit(bytes) && ::ftruncate(fd(), static_cast<off_t>(bytes)) == 0, "resize");
   }
 
-  void commit() {
-    if (::rename(temporary_.c_str(), path_.c_str()) != 0) {
-      throw os_failure(errno, concat("cannot replace ", name_));
-    }
-    temporary_.clear();
-  }
+  /// Before a rename, which some file systems refuse to open files.
+  void close() { descriptor_ = {}; }
 
  private:
-  void open(Mode mode) {
-    if (mode == Mode::read) {
-      fd_ = ::open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // A FIFO must not block.
-      if (fd_ < 0) throw os_failure(errno, concat("cannot open ", name_));
-      return;
-    }
-    if (mode == Mode::scratch) {
-      fd_ = ::open(path_.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
-      if (fd_ >= 0) return;
-    }
-    const std::filesystem::path folder = mode == Mode::scratch ? path_ : path_.parent_path();
-    for (unsigned attempt = 0; fd_ < 0; ++attempt) {
-      const std::string name =
-          folder / concat(".spillway-", ::getpid(), '-', reinterpret_cast<std::uintptr_t>(this),
-                          '-', attempt);
-      fd_ = ::open(name.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC,
-                   mode == Mode::scratch ? 0600 : 0666);
-      if (fd_ < 0 && errno != EEXIST) throw os_failure(errno, concat("cannot create ", name_));
-      if (fd_ >= 0 && mode == Mode::scratch) ::unlink(name.c_str());
-      if (fd_ >= 0 && mode == Mode::replace) temporary_ = name;
+  static std::string name_of(const std::filesystem::path& path, Mode mode) {
+    return concat(mode == Mode::swap ? "the swap file in '" : "'", path, '\'');
+  }
+
+  static Descriptor open(const std::filesystem::path& path, Mode mode) {
+    Descriptor file = mode == Mode::read ? open_descriptor(path, O_RDONLY)
+                      : mode == Mode::create
+                          ? open_descriptor(path, O_RDWR | O_CREAT | O_EXCL, 0666)
+                          : open_nameless(path);
+    if (file) return file;
+    const int number = errno;
+    throw os_failure(
+        number, concat("cannot ", mode == Mode::read ? "open " : "create ", name_of(path, mode)));
+  }
+
+  static Descriptor open_nameless(const std::filesystem::path& folder) {
+    Descriptor file = open_descriptor(folder, O_TMPFILE | O_EXCL | O_RDWR, 0600);
+    if (file || !lacks_nameless_files()) return file;
+    std::string name = folder / ".spillway-swap-XXXXXX";
+    file = new_descriptor([&] { return ::mkostemp(name.data(), O_CLOEXEC); });
+    if (file) ::unlink(name.c_str());
+    return file;
+  }
+
+  void check(bool succeeded, const char* action) const {
+    if (succeeded) return;
+    const int number = errno;
+    throw os_failure(number, concat("cannot ", action, ' ', name_));
+  }
+
+  struct stat status() const {
+    struct stat found{};
+    check(::fstat(fd(), &found) == 0, "examine");
+    return found;
+  }
+
+  template <class Call, class Bytes>
+  void transfer(Call call, const char* action, std::uint64_t offset, Bytes bytes) const {
+    while (!bytes.empty()) {
+      const ssize_t moved = call(fd(), bytes.data(), bytes.size(), static_cast<off_t>(offset));
+      if (moved < 0 && errno == EINTR) continue;
+      check(moved >= 0, action);
+      if (moved == 0) fail(Errc::io, "cannot ", action, ' ', name_, ": it ends at ", offset);
+      offset += static_cast<std::size_t>(moved);
+      bytes = bytes.subspan(static_cast<std::size_t>(moved));
     }
   }
 
-  void close() {
-    if (!temporary_.empty()) ::unlink(temporary_.c_str());
-    ::close(fd_);
-  }
-
-  /// Asked first, because the kernel answers with a signal that ends the process.
+  /// Asked first, because the kernel answers with a signal that ends the process. Sets errno.
   static bool past_size_limit(std::uint64_t bytes) {
     rlimit limit{};
-    return ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur;
+    if (::getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes <= limit.rlim_cur) return false;
+    errno = EFBIG;
+    return true;
   }
 
   int change_blocks(int mode, Extent extent) {
-    return ::fallocate(fd_, mode, static_cast<off_t>(extent.offset),
+    return ::fallocate(fd(), mode, static_cast<off_t>(extent.offset),
                        static_cast<off_t>(extent.bytes));
   }
 
-  /// Pages read ahead would stay in the cache with nothing to drop them.
-  void stop_readahead() { ::posix_fadvise(fd_, 0, 0, POSIX_FADV_RANDOM); }
-
-  Error direct_refused(int number) const {
-    return {Errc::io,
-            concat("direct I/O is refused on ", name_,
-                   "; use DirectIo::prefer, a larger alignment or another file system"),
-            number};
-  }
-
   std::string name_;
-  std::filesystem::path path_;
-  std::string temporary_;
   DirectIo policy_;
-  int fd_ = -1;
+  Descriptor descriptor_;
+  bool is_swap_;
   std::atomic<bool> direct_ = false;
 };
 

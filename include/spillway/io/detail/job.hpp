@@ -60,7 +60,7 @@ struct Job : std::enable_shared_from_this<Job> {
   static constexpr std::size_t record_bytes = 120;
   /// Memory to free with the job, in the place of the first record. See the queue's spent jobs.
   std::weak_ptr<void> remains;
-  const char* operation = "";  ///< These two start the message of a failure.
+  const char* operation = "";  ///< These two start the message of a failure, unless null.
   std::string subject;
 
   std::optional<Error> error;  ///< Settled once `done`, as are the times.
@@ -76,7 +76,9 @@ struct Job : std::enable_shared_from_this<Job> {
 
   std::string label() const { return concat(operation, " '", subject, '\''); }
   void set_error(const Error& cause) {
-    if (!error && !with_memory([&] { error = with_context(cause, label()); })) error = cause;
+    if (error) return;
+    if (operation == nullptr || !with_memory([&] { error = with_context(cause, label()); }))
+      error = cause;
   }
   /// Fails a job that is yet to be submitted, so that it moves nothing.
   void abandon(const Error& cause) {

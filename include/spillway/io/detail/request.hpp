@@ -52,11 +52,21 @@ class Request {
   }
 
   void fail(const Error& error) { error_ = error; }
+  /// Fails it whatever it has moved, now or when it ends.
+  void lose(const Error& error) {
+    error_ = error;
+    lost_ = true;
+  }
+  /// Whether it has written to the page cache, and the disk has yet to take that.
+  bool awaits_sync() const {
+    return direction_ == Direction::write && buffered_ && !synced_ && !lost_ && moved_bytes_ != 0;
+  }
+  void set_synced() { synced_ = true; }
   bool needs_io() const { return extent_.bytes != 0 && !error_; }
 
   /// Why `part` was not moved, or null if it was.
   const Error* failure_of(const Part& part) const {
-    return error_ && end_of(part) > moved_bytes_ ? &*error_ : nullptr;
+    return error_ && (lost_ || end_of(part) > moved_bytes_) ? &*error_ : nullptr;
   }
 
   /// The system call for what is still to move.
@@ -77,11 +87,14 @@ class Request {
       }
     }
     was_direct_ = file().direct();
-    return {direction(), file().fd(), extent_.offset + moved_bytes_, memory_, tag};
+    buffered_ = buffered_ || !was_direct_;
+    return {direction(), file().fd(), extent_.offset + moved_bytes_,
+            memory_,     tag,         file().is_swap()};
   }
 
   Outcome take_result(std::int64_t result, std::size_t alignment) {
     Outcome outcome = Outcome::finished;
+    if (lost_) return outcome;
     on_failure(
         [&] {
           outcome = result < 0 ? after_error(static_cast<int>(-result))
@@ -98,6 +111,7 @@ class Request {
     moved_bytes_ = 0;
     idle_attempts_ = 0;
     error_.reset();
+    buffered_ = synced_ = lost_ = false;
   }
 
  private:
@@ -165,7 +179,10 @@ class Request {
   Extent extent_;
   std::uint64_t moved_bytes_ = 0;
   int idle_attempts_ = 0;
-  bool was_direct_ = false;
+  bool was_direct_ = false;  ///< Of the latest call.
+  bool buffered_ = false;    ///< Of any.
+  bool synced_ = false;
+  bool lost_ = false;
   std::optional<Error> error_;
 };
 

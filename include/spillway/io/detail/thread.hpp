@@ -40,7 +40,11 @@ std::thread start_thread(Body body) {
     refusal = error.code().value();
   }
   ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (refusal != 0) throw os_failure(refusal, "cannot start an I/O thread");
+  if (refusal != 0) {
+    throw os_failure(refusal,
+                     "cannot start a thread, so raise the limit on processes (ulimit -u, "
+                     "RLIMIT_NPROC, or a cgroup's pids.max)");
+  }
   ::pthread_setname_np(thread.native_handle(), "spillway-io");
   return thread;
 }

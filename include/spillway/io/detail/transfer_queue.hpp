@@ -26,21 +26,25 @@ class TransferQueue {
       fail(Errc::invalid_argument, "IoOptions: request_bytes (", options.request_bytes,
            ") must lie between 1 and 1 GiB");
     }
-    if (options.in_flight_bytes == 0)
-      fail(Errc::invalid_argument, "IoOptions: in_flight_bytes is 0");
     const std::size_t request_bytes = std::min(options.request_bytes, options.in_flight_bytes);
     limits_ = {alignment, std::max(alignment, round_down(request_bytes, alignment)),
                staged_part_bytes};
   }
 
   const PartLimits& limits() const { return limits_; }
+  DirectIo policy() const { return options_.direct; }
 
   // Callers ---------------------------------------------------------------------------------
 
   std::shared_ptr<File> open(const std::filesystem::path& path, File::Mode mode) {
     auto file = std::make_shared<File>(path, mode, options_.direct);
     if (!file->direct()) note_buffered(*file);
-    if (mode == File::Mode::scratch && file->in_memory()) {
+    if (file->is_swap() && lies_in_memory(file->fd())) {
+      if (!options_.allow_swap_in_memory) {
+        fail(Errc::invalid_argument, "the swap folder '", path,
+             "' is itself in memory (tmpfs or a RAM disk), so swapping there frees none; use a "
+             "folder on a drive, or set io.allow_swap_in_memory if this is meant");
+      }
       const std::lock_guard lock(mutex_);
       stats_.swap_in_memory = true;
       note(concat(file->name(), " is itself in memory (tmpfs), so swapping there frees none"));

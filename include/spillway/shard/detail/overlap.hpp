@@ -10,33 +10,9 @@
 
 #include <range/v3/view/cartesian_product.hpp>
 
-#include <spillway/shard/detail/copy_box.hpp>
-#include <spillway/shard/layout.hpp>
+#include <spillway/shard/detail/runs.hpp>
 
 namespace spillway::detail {
-
-/// A box that two local tensors share, and where it starts in each.
-struct Overlap {
-  Shape sizes;
-  Shape from_offsets;
-  Shape to_offsets;
-};
-
-inline std::optional<Overlap> overlap_of(const LayoutPiece& from, const LayoutPiece& to) {
-  Overlap overlap{from.box.sizes, from.local_offsets, to.local_offsets};
-  for (std::size_t dim = 0; dim < overlap.sizes.rank(); ++dim) {
-    const std::int64_t from_begin = from.box.offsets[dim];
-    const std::int64_t to_begin = to.box.offsets[dim];
-    const std::int64_t begin = std::max(from_begin, to_begin);
-    const std::int64_t end =
-        std::min(from_begin + from.box.sizes[dim], to_begin + to.box.sizes[dim]);
-    if (begin >= end) return std::nullopt;
-    overlap = {overlap.sizes.with(dim, end - begin),
-               overlap.from_offsets.with(dim, from.local_offsets[dim] + begin - from_begin),
-               overlap.to_offsets.with(dim, to.local_offsets[dim] + begin - to_begin)};
-  }
-  return overlap;
-}
 
 inline std::vector<Overlap> overlaps_of(const std::vector<LayoutPiece>& from,
                                         const std::vector<LayoutPiece>& to) {

@@ -56,7 +56,7 @@ class SwapSpace {
     files_.reserve(dirs.size());
     for (const std::filesystem::path& dir : dirs) {
       if (dir.empty()) fail(Errc::invalid_argument, "the path of a swap folder is empty");
-      files_.emplace_back(queue.open(dir, File::Mode::scratch), limits_.alignment);
+      files_.emplace_back(queue.open(dir, File::Mode::swap), limits_.alignment);
     }
   }
 

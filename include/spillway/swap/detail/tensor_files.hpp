@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include <spillway/core/tensor_view.hpp>
+#include <spillway/io/detail/replacement.hpp>
 #include <spillway/swap/detail/ticket_office.hpp>
 #include <spillway/swap/options.hpp>
 
@@ -19,14 +20,17 @@ class TensorFiles {
   JobPtr write(const std::filesystem::path& path, const ConstTensorView& tensor,
                const TensorFileOptions& options) {
     const std::uint64_t padded = padded_bytes(tensor, options);
-    return start(Direction::write, path, [&](Job& job, File& file) {
+    return start(Direction::write, path, [&](Job& job) {
+      const auto replacement = std::make_shared<Replacement>(path, queue_.policy());
+      File& file = replacement->file();
+      if (!file.direct()) queue_.note_buffered(file);
+      job.owner = replacement;
       PartLimits limits = queue_.limits();
       limits.direct_bytes = 0;
       add_parts(job, file, 0, as_source(tensor.bytes()), limits);
-      const int refusal = padded == 0 ? 0 : file.allocate({0, round_up(padded, limits.alignment)});
-      if (refusal != 0) throw os_failure(refusal, concat("cannot make room for ", file.name()));
-      job.finish = [this, &file, padded](Job& ended) {
-        if (!ended.error) ended.attempt([&] { file.resize(padded), file.commit(); });
+      file.claim(round_up(padded, limits.alignment));
+      job.finish = [this, made = replacement.get(), padded](Job& ended) {
+        if (!ended.error) ended.attempt([&] { made->file().resize(padded), made->commit(); });
         tickets_.note_outcome(ended);
       };
     });
@@ -35,7 +39,10 @@ class TensorFiles {
   JobPtr read(const std::filesystem::path& path, const TensorView& tensor,
               const TensorFileOptions& options) {
     const std::uint64_t padded = padded_bytes(tensor, options);
-    return start(Direction::read, path, [&](Job& job, File& file) {
+    return start(Direction::read, path, [&](Job& job) {
+      const auto opened = queue_.open(path, File::Mode::read);
+      File& file = *opened;
+      job.owner = opened;
       if (const auto size = file.size_bytes(); size != padded && size != tensor.size_bytes()) {
         fail(Errc::mismatch, "swap_in_files: ", file.name(), " has ", size, " bytes, but ",
              tensor.dtype().name(), to_string(tensor.shape()), " takes ", padded,
@@ -71,8 +78,8 @@ class TensorFiles {
     return concat(folder.st_dev, ':', folder.st_ino, '/', path.filename());
   }
 
-  /// Opens a file, once descriptors are few and any earlier write of it has ended, and submits the
-  /// job that `plan(job, file)` fills in.
+  /// Once descriptors are few and any earlier write of the file has ended, submits the job that
+  /// `plan(job)` opens it for.
   template <class Plan>
   JobPtr start(Direction direction, const std::filesystem::path& path, Plan plan) {
     const std::lock_guard lock(mutex_);
@@ -95,9 +102,7 @@ class TensorFiles {
     };
     std::for_each(failed_.begin(), failed_.end(), follow);
     std::for_each(recent_.begin(), recent_.end(), follow);
-    const auto file = queue_.open(path, reading ? File::Mode::read : File::Mode::replace);
-    job->owner = file;
-    plan(*job, *file);
+    plan(*job);
     recent_.push_back({name, job});
     if (reading) {
       queue_.submit(job, Urgency::demand);

@@ -52,41 +52,53 @@ class TicketOffice {
 
   void wait(const Ticket& ticket) {
     settle(ticket);
+    // Those that no earlier call has named come first.
     Report report;
-    for_each_job(ticket, [&](Job& job) { report.add(job); });
+    for_each_job(ticket, [&](Job& job) {
+      if (!job.reported) report.add(job);
+    });
+    if (report.empty()) for_each_job(ticket, [&](Job& job) { report.add(job); });
     report.raise();
   }
 
   void flush() {
     queue_.drain();
-    std::unique_lock lock(mutex_);
-    const std::deque<JobPtr> failed = std::exchange(failed_, {});
-    const std::optional<Error> unlisted = std::exchange(unlisted_, {});
-    lock.unlock();
+    const std::lock_guard lock(mutex_);
+    std::erase_if(failed_, [](const JobPtr& job) { return job->reported.load(); });
     Report report;
-    for (const JobPtr& job : failed) {
-      if (!job->reported) report.add(*job);
-    }
-    if (unlisted && report.first == nullptr) report.first = &*unlisted;
+    for (const JobPtr& job : failed_) report.add(*job);
     report.raise();
+    if (unlisted_) throw *std::exchange(unlisted_, {});
   }
 
  private:
-  struct Report {
-    const Error* first = nullptr;
-    std::size_t others = 0;
-
+  /// A key reads its older value once its failure is reported, so only those that the message names
+  /// count as reported.
+  class Report {
+   public:
+    bool empty() const { return named_.empty(); }
     void add(Job& job) {
       if (!job.error) return;
-      job.reported = true;
-      if (first != nullptr) ++others;
-      if (first == nullptr) first = &*job.error;
+      if (named_.size() < most_named) return named_.push_back(&job);
+      ++unnamed_;
     }
     void raise() const {
-      if (first == nullptr) return;
-      const std::string more = others == 0 ? "" : concat(" (and ", others, " more failed)");
-      throw Error(first->code(), first->what() + more, first->os_error());
+      if (empty()) return;
+      const Error& first = *named_.front()->error;
+      std::string message = first.what();
+      for (std::size_t i = 1; i < named_.size(); ++i) {
+        message += concat(i == 1 ? "; these failed too: " : ", ", named_[i]->label());
+      }
+      if (unnamed_ != 0) message += concat(", and ", unnamed_, " more, which the next call names");
+      const Error error(first.code(), message, first.os_error());
+      for (Job* job : named_) job->reported = true;
+      throw Error(error);
     }
+
+   private:
+    static constexpr std::size_t most_named = 100;
+    std::vector<Job*> named_;
+    std::size_t unnamed_ = 0;
   };
 
   template <class Visit>

@@ -1,0 +1,194 @@
+// The tensors of a save or a load, and the way to their bytes.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <spillway/checkpoint/tensor_part.hpp>
+#include <spillway/io/detail/transfer_ring.hpp>
+#include <spillway/store/lease.hpp>
+
+namespace spillway::detail {
+
+/// Stands for the store where every part is in memory.
+struct NoStore {};
+
+/// Bytes of a part that are in memory together.
+struct PartTile {
+  TensorId id{};  ///< If it is in the store.
+  Extent bytes{};
+};
+
+/// Parts that were given, and after them tensors of the store. The latter become parts only when
+/// asked for, since a part is large.
+template <class Store>
+class PartList {
+ public:
+  static constexpr bool has_store = !std::is_same_v<Store, NoStore>;
+
+  /// Each rank has its own rows of the store's tensors.
+  PartList(Store& store, std::span<const TensorPart> given, std::vector<TiledTensor> tensors,
+           const std::vector<TiledTensor>& more, int rank = 0, int ranks = 1)
+      : store_(store), given_(given), tensors_(std::move(tensors)), rank_(rank), ranks_(ranks) {
+    tensors_.insert(tensors_.end(), more.begin(), more.end());
+    if constexpr (has_store) tile_bytes_ = default_tile_bytes(store.budget_bytes());
+  }
+
+  /// Makes the store's tensors whole, so that each lease is collective.
+  void gather(std::size_t least_budget) {
+    gathered_ = true;
+    tile_bytes_ = default_tile_bytes(least_budget);
+  }
+
+  std::size_t size() const { return given_.size() + tensors_.size(); }
+  TensorPart operator[](std::size_t i) const {
+    if (i < given_.size()) return given_[i];
+    if constexpr (has_store)
+      return part_in_store(store_, tensors_[i - given_.size()], rank_, ranks_);
+    fail(Errc::invalid_argument, "extra_tensors are in a store; pass the store too");
+  }
+
+  void check() const {
+    std::vector<std::string> names;
+    names.reserve(size());
+    for (std::size_t i = 0; i < size(); ++i) {
+      TensorPart part = (*this)[i];
+      check(part);
+      names.push_back(std::move(part.name));
+    }
+    std::sort(names.begin(), names.end());
+    if (const auto twin = std::adjacent_find(names.begin(), names.end()); twin != names.end()) {
+      fail(Errc::invalid_argument, "tensor ", shown(*twin),
+           " is listed twice; list tied weights once");
+    }
+  }
+
+  /// For calls in which every rank would take the whole tensor for its own.
+  void refuse_sharded(const char* cure) const {
+    for (const TiledTensor& tensor : tensors_) {
+      if (!store_.local_part(tensor.id).sharded) continue;
+      fail(Errc::invalid_argument, "tensor ", shown(store_.info(tensor.id).name),
+           " is sharded; use ", cure);
+    }
+  }
+
+  /// In order, and end to end.
+  std::vector<PartTile> tiles(const TensorPart& part) const {
+    if (const auto* view = std::get_if<TensorView>(&part.data))
+      return {{{}, {0, view->size_bytes()}}};
+    std::vector<PartTile> tiles;
+    if constexpr (has_store) {
+      auto [id, rows] = std::get<TiledTensor>(part.data);
+      const TensorInfo info = store_.info(id);
+      if (rows == 0) rows = rows_in(tile_bytes_, info.dtype, info.shape);
+      for (const TensorId tile :
+           gathered_ ? tiles_of(store_, id, rows) : local_tiles_of(store_, id, rows)) {
+        const std::uint64_t begin = tiles.empty() ? 0 : tiles.back().bytes.end();
+        tiles.push_back({tile, {begin, info.dtype.bytes(store_.info(tile).shape.elements())}});
+      }
+    }
+    return tiles;
+  }
+
+  /// These stay out of any step's plan.
+  template <class Use>
+  void read(const TensorPart& part, const PartTile& tile, Use use) const {
+    if (const auto* view = std::get_if<TensorView>(&part.data)) return use(view->bytes());
+    if constexpr (has_store) {
+      const auto lease = store_.read(tile.id, {.record = false, .host = true});
+      use(lease.bytes());
+    }
+  }
+  template <class Use>
+  void overwrite(const TensorPart& part, const PartTile& tile, Use use) const {
+    if (const auto* view = std::get_if<TensorView>(&part.data)) return use(view->bytes());
+    if constexpr (has_store) {
+      const auto lease = store_.overwrite(tile.id, {.record = false, .host = true});
+      use(lease.bytes());
+    }
+  }
+  void prefetch([[maybe_unused]] TensorId tile) const {
+    if constexpr (has_store) {
+      if (tile != TensorId()) store_.prefetch(tile, {.host = true});
+    }
+  }
+
+  /// Calls `work(bytes)`, which may use that much memory to move `total_bytes`. The memory is
+  /// charged to the budget. If the store cannot spare it, the work is done again with very little.
+  template <class Work>
+  void with_buffer(std::uint64_t total_bytes, Work work) const {
+    std::size_t bytes = std::min<std::uint64_t>(TransferRing::most_bytes, total_bytes);
+    if constexpr (has_store) {
+      bytes = std::min(bytes, store_.budget_bytes() / 8);
+      bool began = false;
+      try {
+        if (bytes > TransferRing::least_bytes) {
+          const Reservation reservation = store_.reserve(bytes);
+          began = true;
+          return work(bytes);
+        }
+      } catch (const Error& error) {
+        // The last is that of a store which needs a swap folder.
+        const bool no_room = error.code() == Errc::over_budget || error.code() == Errc::no_space ||
+                             error.code() == Errc::invalid_argument;
+        if (!no_room || (began && gathered_)) throw;
+      }
+      bytes = 0;
+    }
+    work(std::max(bytes, TransferRing::least_bytes));
+  }
+
+ private:
+  void check(const TensorPart& part) const {
+    const auto refuse = [&](const auto&... why) {
+      fail(Errc::invalid_argument, "tensor ", shown(part.name), ' ', why...);
+    };
+    for (const Placement& placement : part.layout.placements()) {
+      if (std::holds_alternative<Partial>(placement)) refuse("is Partial; redistribute it first");
+    }
+    const auto compare = [&](const DType& dtype, const Shape& shape) {
+      const Shape wanted = part.layout.local_shape(part.rank);
+      if (dtype == part.layout.dtype() && shape == wanted) return;
+      refuse("has ", dtype.name(), to_string(shape), " here, but rank ", part.rank, "'s part of ",
+             to_string(part.layout), " is ", to_string(wanted));
+    };
+    if (const auto* view = std::get_if<TensorView>(&part.data)) {
+      static_cast<void>(view->bytes());
+      compare(view->dtype(), view->shape());
+    } else if constexpr (!has_store) {
+      refuse("is in a store; pass the store too");
+    } else {
+      const auto& [id, tile_rows] = std::get<TiledTensor>(part.data);
+      if (tile_rows < 0) refuse("has a negative tile_rows");
+      if (gathered_) return;
+      const TensorInfo whole = store_.info(id);
+      compare(whole.dtype,
+              whole.shape.rank() == 0 ? whole.shape : store_.info(store_.local(id)).shape);
+      if (whole.shape == part.layout.shape() && !lies_as_in_store(id, part)) {
+        refuse("has other rows here than rank ", part.rank, "'s part of ", to_string(part.layout),
+               "; use the communicator that the store is sharded over");
+      }
+    }
+  }
+
+  /// Whether this rank's rows of a whole tensor are those that the part's layout gives it.
+  bool lies_as_in_store(TensorId id, const TensorPart& part) const {
+    const LocalPart own = store_.local_part(id);
+    if (!own.sharded) return true;
+    const bool empty = store_.info(own.id).shape.elements() == 0;
+    if (part.layout.shape().rank() == 0) return part.rank != 0 || !empty;
+    if (empty) return true;
+    const std::vector<LayoutPiece> pieces = part.layout.pieces(part.rank);
+    return pieces.front().box.offsets[0] == own.first_row - store_.info(id).first_row;
+  }
+
+  Store& store_;
+  std::span<const TensorPart> given_;
+  std::vector<TiledTensor> tensors_;
+  int rank_;
+  int ranks_;
+  std::size_t tile_bytes_ = 0;
+  bool gathered_ = false;
+};
+
+}  // namespace spillway::detail

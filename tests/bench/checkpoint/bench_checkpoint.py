@@ -1,0 +1,76 @@
+"""Saving and loading 2 GB, cold, beside fio and the safetensors package."""
+
+import os
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import harness as h
+
+TOTAL = 2_000_000_000
+# name: budget, tensor bytes
+CASES = {
+    "in memory": ("unlimited", 25_000_000),
+    "in memory, tensors of 100 kB": ("unlimited", 100_000),
+    "in 256 MiB": ("256MiB", 25_000_000),
+}
+
+
+def fio(folder):
+    path = folder / "fio.bin"
+    try:
+        return {mode: h.fio_gbps(path, mode, TOTAL) for mode in ("write", "read")}
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def safetensors(folder):
+    """It has no checksums, and reads once."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    path = folder / "peer.safetensors"
+    tensors = {str(i): torch.ones(6_250_000) for i in range(80)}
+    start = time.perf_counter()
+    save_file(tensors, path)
+    with path.open() as file:
+        os.fsync(file.fileno())
+        saved = time.perf_counter()
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    begin = time.perf_counter()
+    for name, tensor in load_file(path).items():
+        tensors[name].copy_(tensor)
+    loaded = time.perf_counter()
+    path.unlink()
+    return {"save_seconds": saved - start, "load_seconds": loaded - begin}
+
+
+def main():
+    args = h.parser(__doc__).parse_args()
+    program = args.build / "tests/bench/checkpoint/bench-checkpoint"
+    contenders = {
+        name: partial(h.run_json, program, args.dir, *case, TOTAL) for name, case in CASES.items()
+    }
+    peers = {"fio": partial(fio, args.dir), "safetensors": partial(safetensors, args.dir)}
+    got = h.interleaved_medians(contenders | peers, args.rounds)
+    rows = [["", "save, s", "of fio", "load, s", "of fio"]]
+    for name in CASES:
+        rows.append([name])
+        # A load reads twice, since it verifies before it changes anything.
+        for action, reads, writes in [("save", 0, 1), ("load", 2, 0)]:
+            ours = got[name]
+            read = reads * ours["bytes"] + ours[f"{action}_swap_read"]
+            written = writes * ours["bytes"] + ours[f"{action}_swap_written"]
+            bound = (read / got["fio"]["read"] + written / got["fio"]["write"]) / 1e9
+            seconds = ours[f"{action}_seconds"]
+            rows[-1] += [f"{seconds:.2f}", h.at_least(bound / seconds, 0.8)]
+    save, load = (f"{seconds:.2f}" for seconds in got["safetensors"].values())
+    rows.append(["safetensors, in memory", save, "", load, ""])
+    speeds = " and ".join(f"{mode}s {speed:.1f}" for mode, speed in got["fio"].items())
+    h.print_table(f"A checkpoint of 2 GB, where fio {speeds} GB/s", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+executable('bench-checkpoint', 'bench_checkpoint.cpp', dependencies: bench_dep)
