@@ -33,7 +33,7 @@ host_tests = {
   'out-of-memory': {'files': ['swap/out_of_memory'], 'hooked': true},
   'shard': {'files': ['shard/shard'], 'ranks': 8},
   'tree': {'files': ['tree/tree'], 'ranks': 8},
-  'script': {'files': ['store/script']},
+  'store-parts': {'files': ['store/plan_cursor', 'store/pool']},
   'store': {'files': ['store/store', 'store/steps', 'store/store_model'], 'threads': true},
   'lease-allocation': {'files': ['store/allocation'], 'hooked': true},
   'fully-shard': {'files': ['store/fully_shard'], 'ranks': 4, 'alone': false},

@@ -1,6 +1,6 @@
 // The alignment and sharding arithmetic, in constant expressions, where an overflow is an error.
 #include <spillway/shard/static_placements.hpp>
-#include <spillway/store/detail/budget.hpp>
+#include <spillway/store/detail/tier/budget.hpp>
 
 namespace spillway {
 namespace {

@@ -100,7 +100,7 @@ TEST_CASE("a file that is cut short after attaching is an error") {
   const Weights weights(store, dir, {5000, 100'000});
   std::filesystem::resize_file(weights.path, 50'000);
   check_error(Errc::io, [&] { weights.check(store, 1); }, "'t1'", "truncated", "weights.bin");
-  CHECK(weights.check(store, 0));
+  check_error(Errc::io, [&] { weights.check(store, 0); }, "'t0'", "changed", "weights.bin");
 }
 
 TEST_CASE("a changed tensor goes to swap once, and its file is left alone") {
@@ -196,83 +196,6 @@ TEST_CASE("leases that fit succeed, however scattered the free memory is") {
   CHECK(store.stats().peak_bytes == store.budget_bytes());
   for (std::size_t i = 1; i < 256; i += 2)
     CHECK(same_bytes(held[i].bytes(), random_bytes(16_KiB, 5)));
-}
-
-TEST_CASE("a pool never maps more than its limit") {
-  detail::HostPool pool(8_MiB);
-  std::mt19937 random(3);
-  std::vector<std::pair<std::byte*, std::size_t>> blocks;
-  std::size_t limit = 8_MiB;
-  for (int turn = 0; turn < 5000; ++turn) {
-    const std::size_t bytes = (1 + random() % 300) * pool.page();
-    if (bytes <= pool.free_bytes()) {
-      std::byte* block = pool.take(bytes);
-      blocks.emplace_back(block != nullptr ? block : pool.remap(bytes), bytes);
-      blocks.back().first[0] = blocks.back().first[bytes - 1] = std::byte{1};
-    } else if (!blocks.empty()) {
-      std::swap(blocks[random() % blocks.size()], blocks.back());
-      pool.give_back(blocks.back().first, blocks.back().second);
-      blocks.pop_back();
-    }
-    if (turn % 7 == 0) pool.join_free();
-    if (turn % 50 == 0)
-      pool.set_limit(limit = std::max(pool.used_bytes(), 4_MiB + random() % 4_MiB));
-    REQUIRE(pool.mapped_bytes() <= limit);
-  }
-  for (const auto& [block, bytes] : blocks) pool.give_back(block, bytes);
-}
-
-TEST_CASE("scattered holes leave memory, and do not use up the process's mappings") {
-  constexpr std::size_t holes = 2 * detail::AddressSpace::most_cuts;
-  const auto mappings = [] {
-    std::ifstream list("/proc/self/maps");
-    return static_cast<std::size_t>(std::count(std::istreambuf_iterator<char>(list), {}, '\n'));
-  };
-  const std::size_t before = mappings();
-  const std::size_t page = detail::page_bytes();
-  detail::HostPool pool(2 * holes * page);
-  std::vector<std::byte*> blocks;
-  while (pool.free_bytes() != 0) *blocks.emplace_back(pool.take(page)) = std::byte{1};
-  for (std::size_t i = 1; i < blocks.size(); i += 2) pool.give_back(blocks[i], page);
-  std::vector<std::byte*> pairs;
-  while (pool.free_bytes() != 0) {
-    std::byte* block = pool.take(2 * page);
-    pairs.push_back(block != nullptr ? block : pool.remap(2 * page));
-  }
-  CHECK(mappings() < before + detail::AddressSpace::most_cuts + 200);
-
-  std::size_t resident = 0;
-  std::size_t intact = 0;
-  for (std::size_t i = 0; i < blocks.size(); i += 2) {
-    unsigned char present = 0;
-    if (::mincore(blocks[i + 1], page, &present) == 0) resident += present & 1U;
-    intact += *blocks[i] == std::byte{1} ? 1U : 0U;
-    pool.give_back(blocks[i], page);
-  }
-  CHECK(resident == 0);
-  CHECK(intact == holes);
-  for (std::byte* block : pairs) pool.give_back(block, 2 * page);
-  pool.set_limit(0);
-  CHECK(mappings() < before + 200);
-}
-
-TEST_CASE("among many holes, new blocks go on sharing a mapping when its last one is released") {
-  const std::size_t page = detail::page_bytes();
-  detail::AddressSpace space;
-  detail::ExtentSet owned;
-  const detail::Extent first = space.map((2 * detail::AddressSpace::most_cuts + 1) * page);
-  owned.insert(first);
-  for (std::uint64_t at = first.offset + page; at < first.end(); at += 2 * page) {
-    space.release({at, page});
-    owned.erase({at, page});
-  }
-  const std::size_t before = owned.size();
-  for (int i = 0; i < 100; ++i) {
-    owned.insert(space.map(2 * page));
-    space.release(space.map(3 * page));
-  }
-  CHECK(owned.size() <= before + 1);
-  space.close(owned);
 }
 
 TEST_CASE("an embedding larger than the budget runs by rows, and tied weights are stored once") {

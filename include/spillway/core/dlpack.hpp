@@ -131,12 +131,18 @@ DlpackPtr<Managed> to_dlpack(BasicTensorView<Byte> view, Owner owner) {
   return DlpackPtr<Managed>(&made->managed);
 }
 
-/// Exports a lease, which lasts until the consumer lets go. The store must last as long.
+/// Exports a lease, which lasts until the consumer lets go. Only a versioned tensor can say that it
+/// is read-only, so for the other kind a read lease is copied, within its store's budget.
 template <class Managed = DLManagedTensor, class Lease>
   requires requires(const Lease& lease) { ConstTensorView(lease.view()); }
 DlpackPtr<Managed> to_dlpack(Lease lease) {
   const auto view = lease.view();
-  return to_dlpack<Managed>(view, std::move(lease));
+  if constexpr (std::same_as<decltype(view), const ConstTensorView> &&
+                !detail::dlpack::is_versioned<Managed> && requires { lease.copy(); }) {
+    return to_dlpack<Managed>(lease.copy());
+  } else {
+    return to_dlpack<Managed>(view, std::move(lease));
+  }
 }
 
 /// A view of a tensor that stays its producer's. It must be dense and row-major, on the host or a

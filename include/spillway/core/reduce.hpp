@@ -70,5 +70,37 @@ inline bool add_elements(const DType& dtype, std::span<std::byte> total,
   });
 }
 
+/// Whether a term of one type can be added to a total of another.
+constexpr bool can_add_to(const DType& total, const DType& term) {
+  return total == term || (total == DType::f32 && (term == DType::bf16 || term == DType::f16));
+}
+
+/// `total = combine(total, term)` for f32 totals and as many 16-bit terms.
+template <class Combine>
+void combine_halves(std::span<std::byte> total, const DType& term_dtype, const std::byte* term,
+                    Combine combine) {
+  const auto run = [&]<class Half, std::size_t Count>(std::size_t at) {
+    float sums[Count];
+    for (Half halves[Count]; (at + Count) * sizeof(float) <= total.size(); at += Count) {
+      std::memcpy(sums, total.data() + at * sizeof(float), sizeof sums);
+      std::memcpy(halves, term + at * sizeof(Half), sizeof halves);
+      for (std::size_t i = 0; i < Count; ++i) sums[i] = combine(sums[i], halves[i].to_float());
+      std::memcpy(total.data() + at * sizeof(float), sums, sizeof sums);
+    }
+    return at;
+  };
+  const auto run_all = [&]<class Half>(Half) {
+    run.template operator()<Half, 1>(run.template operator()<Half, 8>(0));
+  };
+  term_dtype == DType::bf16 ? run_all(Bf16{}) : run_all(F16{});
+}
+
+/// Adds as many elements at `term` as `total` has, for types that `can_add_to` has passed.
+inline void add_term(const DType& dtype, std::span<std::byte> total, const DType& term_dtype,
+                     const std::byte* term) {
+  if (dtype == term_dtype) return void(add_elements(dtype, total, {term, total.size()}));
+  combine_halves(total, term_dtype, term, [](float sum, float more) { return sum + more; });
+}
+
 }  // namespace detail
 }  // namespace spillway

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include <spillway/store/detail/tiles.hpp>
+#include <spillway/store/detail/tier/tiles.hpp>
 
 namespace spillway {
 

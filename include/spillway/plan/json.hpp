@@ -58,6 +58,7 @@ inline void read_op(const JsonField& field, TraceOp& op) {
   field["name"].read(op.name);
   field["seconds"].read(op.seconds);
   field["peak_bytes"].read(op.peak_bytes);
+  field.optional("unplanned_bytes").read(op.unplanned_bytes);
   field["reads"].read(op.reads);
   field.optional("updates").read(op.updates);
   field.optional("overwrites").read(op.overwrites);
@@ -146,6 +147,7 @@ inline std::string to_json(const Trace& trace) {
     detail::add_list(ops.back(), "updates", op.updates);
     detail::add_list(ops.back(), "overwrites", op.overwrites);
     detail::add_list(ops.back(), "discards", op.discards);
+    if (op.unplanned_bytes != 0) ops.back()["unplanned_bytes"] = op.unplanned_bytes;
   }
   json["tensors"] = std::move(tensors);
   json["ops"] = std::move(ops);

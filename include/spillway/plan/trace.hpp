@@ -9,9 +9,11 @@
 
 namespace spillway {
 
-/// A store's links: between the drive and host memory, and between that and a discrete device.
+/// A store's links: between the drive and host memory, between that and a discrete device, and
+/// between the ranks of a sharded store.
 inline constexpr std::uint32_t drive_link = 0;
 inline constexpr std::uint32_t device_link = 1;
+inline constexpr std::uint32_t ranks_link = 2;
 
 /// How long one transfer of `bytes` takes.
 struct LinkPoint {
@@ -39,6 +41,9 @@ struct TraceOp {
   /// The contents of these are dead when the op ends, whether it uses them or not: they need no
   /// write, and their next use needs memory only.
   std::vector<std::uint32_t> discards{};
+  /// What else was fetched over the link meanwhile, which no plan can foresee. The op's wait for it
+  /// is part of its `seconds`.
+  std::uint64_t unplanned_bytes = 0;
 };
 
 struct Trace {

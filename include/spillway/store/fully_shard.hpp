@@ -2,7 +2,7 @@
 #pragma once
 
 #include <spillway/comm/single_process.hpp>
-#include <spillway/store/detail/sharded_layer.hpp>
+#include <spillway/store/detail/sharded/sharded_layer.hpp>
 #include <spillway/store/tensor_store.hpp>
 
 namespace spillway {
@@ -36,9 +36,8 @@ class FullyShard {
     return comm_.size() == 1 ? 0 : detail::round_down(std::min(1_MiB, staging_bytes / 4), 4096);
   }
 
-  using Layer = detail::ShardedLayer<FullyShard, Comm, detail::HostSite>;
-  template <class Core>
-  using DeviceLayer = detail::ShardedLayer<FullyShard, Comm, detail::DeviceSite<Core>>;
+  template <class Store>
+  using Layer = detail::ShardedLayer<FullyShard, Comm, Store>;
 
  private:
   template <class, Communicator, class>

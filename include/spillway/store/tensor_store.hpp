@@ -9,30 +9,12 @@
 #include <spillway/io/auto_io.hpp>
 #include <spillway/io/detail/transfer_engine.hpp>
 #include <spillway/plan/prefetch_scheduler.hpp>
-#include <spillway/store/detail/device_core.hpp>
-#include <spillway/store/detail/tiles.hpp>
+#include <spillway/store/detail/device/device_store.hpp>
+#include <spillway/store/detail/host/stream_lease.hpp>
+#include <spillway/store/detail/tier/tiles.hpp>
 #include <spillway/store/sharding.hpp>
 
 namespace spillway {
-
-namespace detail {
-
-template <class Acc, class Sharding>
-struct StoreParts {
-  using Core = detail::Core;
-  using Layer = typename Sharding::Layer;
-};
-template <class Acc, class Sharding>
-  requires(Acc::is_discrete)
-struct StoreParts<Acc, Sharding> {
-  using Core = DeviceCore<Acc>;
-  static_assert(
-      requires { typename Sharding::template DeviceLayer<Core>; },
-      "spillway: this sharding policy does not support a discrete accelerator");
-  using Layer = typename Sharding::template DeviceLayer<Core>;
-};
-
-}  // namespace detail
 
 /// Named tensors that need not fit in memory. A lease has one there for as long as it is held.
 ///
@@ -45,8 +27,8 @@ struct StoreParts<Acc, Sharding> {
 template <Accelerator Acc = CpuAccelerator, IoBackend Backend = AutoIo,
           ShardingPolicy Sharding = Unsharded, SchedulerPolicy Scheduler = PrefetchScheduler<>>
 class TensorStore {
-  using Core = typename detail::StoreParts<Acc, Sharding>::Core;
-  using Layer = typename detail::StoreParts<Acc, Sharding>::Layer;
+  using Core = std::conditional_t<Acc::is_discrete, detail::DeviceStore<Acc>, detail::HostStore>;
+  using Layer = typename Sharding::template Layer<Core>;
 
  public:
   using Access = AccessOptions<typename Acc::Stream>;
@@ -72,31 +54,46 @@ class TensorStore {
   TensorId create_local(std::string_view name, DType dtype, Shape shape) {
     return layer().create_local(name, dtype, shape);
   }
-  /// A tensor whose first contents lie in a file, which is never written and must not change.
-  TensorId attach(std::string_view name, DType dtype, Shape shape,
-                  const std::filesystem::path& path, std::uint64_t offset) {
-    return layer().attach(name, dtype, shape, path, offset);
+  /// A tensor whose first contents lie in a file, which is never written. If the file's size or time
+  /// changes, reads from it throw.
+  TensorId attach(std::string_view name, DType dtype, Shape shape, const std::filesystem::path& path,
+                  std::uint64_t offset, const AttachOptions& options = {}) {
+    return layer().attach(name, dtype, shape, path, offset, options);
   }
+  /// Keeps the attached files at or under `path` readable when they are replaced or removed. Only a
+  /// store with very many files has closed any.
+  void keep_open(const std::filesystem::path& path) { core().keep_open(path); }
+
   /// Throws `unknown_tensor` if there is none.
-  TensorId find(std::string_view name) const { return core().find(name); }
+  TensorId find(std::string_view name) const {
+    return core().with_catalog([&](const Catalog& catalog) {
+      if (detail::Tensor* tensor = catalog.try_find(name)) return Catalog::id_of(Range::whole(*tensor));
+      detail::fail(Errc::unknown_tensor, "find: the store has no tensor named '", name, '\'');
+    });
+  }
   bool contains(std::string_view name) const {
     return core().with_catalog([&](auto& catalog) { return catalog.try_find(name) != nullptr; });
   }
   /// Every name and alias, sorted.
   std::vector<std::string> names() const {
-    return core().with_catalog([](auto& catalog) { return catalog.names(); });
+    auto all = core().with_catalog([](const Catalog& catalog) { return catalog.names(); });
+    std::sort(all.begin(), all.end());
+    return all;
   }
   TensorInfo info(TensorId id) const {
-    return core().with_catalog([&](auto& catalog) {
-      const detail::Entry& entry = catalog.get(id, "info");
-      return TensorInfo{*entry.tensor->name, entry.tensor->dtype, entry.shape, entry.first_row};
+    return core().with_range(id, "info", [](const Range& range) {
+      return TensorInfo{range.spec().name, range.spec().dtype, range.shape(), range.first_row()};
     });
   }
 
   /// Rows `begin` up to `end` of dim 0, as an id like any other. The same rows give the same id.
-  TensorId rows(TensorId id, std::int64_t begin, std::int64_t end) {
-    return core().with_catalog(
-        [&](auto& catalog) { return catalog.rows(catalog.get(id, "rows"), begin, end).id; });
+  TensorId rows(TensorId id, std::int64_t begin, std::int64_t end) const {
+    return core().with_range(id, "rows", [&](auto range) { return Catalog::id_of(range.rows(begin, end)); });
+  }
+  /// The same for elements in row-major order, which may cut a row. Its shape has one dim.
+  TensorId elements(TensorId id, std::int64_t begin, std::int64_t end) const {
+    return core().with_range(id, "elements",
+                             [&](auto range) { return Catalog::id_of(range.elements(begin, end)); });
   }
   /// The ranges that cut `id` into pieces of at most `tile_bytes`, or else of one row. A scalar is
   /// one, and a tensor with no elements has none.
@@ -109,40 +106,93 @@ class TensorStore {
   LocalPart local_part(TensorId id) { return layer().local_part(id); }
   /// Another name for the same tensor, for tied weights.
   void alias(std::string_view name, TensorId id) {
-    core().with_catalog([&](auto& catalog) { catalog.alias(name, catalog.get(id, "alias")); });
+    core().with_catalog([&](Catalog& catalog) {
+      catalog.alias(name, catalog.get_whole(id, "alias", "alias the tensor, and take rows of that"));
+    });
   }
   /// Removes a tensor, with its ranges and aliases.
   void erase(TensorId id) { layer().erase(id); }
   /// Declares the contents dead, so that they are never written out. They then read as zeros.
-  void discard(TensorId id) { layer().discard(id); }
+  void discard(TensorId id, const Access& access = {}) { layer().discard(id, access); }
+
+  // What an optimizer or a saver needs to know. All are of this rank's part. ----------------------
+
+  /// Rises whenever any of the tensor may have changed, so equal counts mean equal contents.
+  std::uint64_t write_count(TensorId id) const {
+    return with_own(id, "write_count", [](const Range& range) { return range.tensor->write_count; });
+  }
+  /// Whether no byte of the range has been written since it was created or discarded.
+  bool is_zero(TensorId id) const {
+    return with_own(id, "is_zero", [](const Range& range) {
+      return !range.tensor->contents.any_of(range.bytes(), [](const auto& piece) {
+        return piece.changed != nullptr || piece.home.kind != detail::Home::Kind::zeros;
+      });
+    });
+  }
+  bool is_leased(TensorId id) const {
+    return layer().has_leased_copy(id) || with_own(id, "is_leased", [](const Range& range) {
+             return range.tensor->rival(range.bytes(), detail::Mode::update) != nullptr;
+           });
+  }
+  /// While a tensor is marked, only accesses with `{.pending = true}` may use it. Others are `busy`.
+  void set_pending(TensorId id, bool pending) {
+    for (const TensorId each : {id, layer().own(id, "set_pending")}) {
+      core().with_range(each, "set_pending", [&](const Range& range) { range.tensor->pending = pending; });
+    }
+  }
+  bool is_pending(TensorId id) const {
+    return with_own(id, "is_pending", [](const Range& range) -> bool { return range.tensor->pending; });
+  }
+  /// A number that is kept with a tensor for its owner, and is 0 at first.
+  void set_tag(TensorId id, std::uint32_t tag) {
+    with_own(id, "set_tag", [&](const Range& range) { range.tensor->tag = tag; });
+  }
+  std::uint32_t tag(TensorId id) const {
+    return with_own(id, "tag", [](const Range& range) { return range.tensor->tag; });
+  }
+
+  /// Notes who answers for a tensor. It has an owner for as long as that object lives.
+  void set_owner(TensorId id, const std::weak_ptr<const void>& owner) {
+    with_own(id, "set_owner", [&](const Range& range) { range.tensor->owner = owner; });
+  }
+  bool has_owner(TensorId id) const {
+    return with_own(id, "has_owner", [](const Range& range) { return !range.tensor->owner.expired(); });
+  }
+
+  // Leases --------------------------------------------------------------------------------------
 
   [[nodiscard]] ReadLease read(TensorId id, const Access& access = {}) {
-    return {core(), layer().acquire(id, detail::Mode::read, for_layer(access))};
+    return lease<ReadLease>(id, detail::Mode::read, access);
   }
   [[nodiscard]] WriteLease update(TensorId id, const Access& access = {}) {
-    return {core(), layer().acquire(id, detail::Mode::update, for_layer(access))};
+    return lease<WriteLease>(id, detail::Mode::update, access);
   }
   /// Fetches nothing. The contents are unspecified, so write every byte.
   [[nodiscard]] WriteLease overwrite(TensorId id, const Access& access = {}) {
-    return {core(), layer().acquire(id, detail::Mode::overwrite, for_layer(access))};
+    return lease<WriteLease>(id, detail::Mode::overwrite, access);
   }
   /// A hint, for access that depends on the data. It never waits, and is dropped for lack of room.
-  void prefetch(TensorId id, [[maybe_unused]] const Access& access = {}) {
-    if constexpr (Acc::is_discrete) {
-      layer().prefetch(id, access);
-    } else {
-      layer().prefetch(id);
-    }
-  }
+  void prefetch(TensorId id, const Access& access = {}) { layer().prefetch(id, access); }
+
+  /// Copies this rank's part of a range to host memory of the caller's. It takes none of the budget,
+  /// so it works when memory and swap are both full.
+  void copy_out(TensorId id, std::span<std::byte> to) { core().copy_out(layer().own(id, "copy_out"), to); }
 
   /// Reduces `full` over the ranks, and adds this rank's part of the result to `grad`. A
   /// `full` in device memory is read in the order of the access's stream, which the call waits for.
   void accumulate(TensorId grad, ConstTensorView full, ReduceOp op, const Access& access = {}) {
-    layer().accumulate(grad, full, op, for_layer(access));
+    if constexpr (queues_host_work) state_->accelerator.synchronize(access.stream);
+    layer().accumulate(grad, full, op, access);
   }
 
   /// The sum of every rank's `own`, with the same bits on each. Collective.
   double sum_over_ranks(double own) { return layer().sum_over_ranks(own); }
+
+  /// Returns what `work()` gave on each rank. If it throws on any, every rank throws. Collective.
+  template <class Work>
+  std::vector<std::string> over_ranks(std::string_view label, Work work) {
+    return layer().over_ranks(label, work);
+  }
 
   /// Charges memory that the engine allocates itself to the budget.
   [[nodiscard]] Reservation reserve(std::size_t bytes) { return layer().reserve(bytes); }
@@ -163,19 +213,22 @@ class TensorStore {
   /// Writes every changed tensor that is not leased for writing to swap, if there is a swap folder.
   void flush() { core().flush(); }
 
-  /// What a lease costs, padding included.
-  std::size_t footprint(TensorId id, [[maybe_unused]] const Access& access = {}) const {
-    if constexpr (Acc::is_discrete) {
-      return state_->layer.footprint(id, access);
-    } else {
-      return state_->layer.footprint(id);
-    }
+  /// The most that a lease can cost, with padding and all that it keeps from others.
+  std::size_t footprint(TensorId id, const Access& access = {}) const {
+    return layer().footprint(id, access);
   }
   /// The part of the budget that is set aside for staging.
   std::size_t reserved_bytes() const {
     return detail::Budget::set_aside_for(budget_bytes(), budget_kind) + Sharding::reserved_bytes;
   }
   std::size_t budget_bytes() const { return core().budget_bytes(); }
+  /// What further host leases can take now: the budget less staging, reservations and leases.
+  std::size_t leasable_bytes() const {
+    const std::size_t room = detail::saturating_sum(core().tensor_bytes(), layer().spare_bytes());
+    return room - std::min(room, core().leased_bytes());
+  }
+  /// `disk_quota_bytes`, or 0 with no swap folder.
+  std::uint64_t swap_quota_bytes() const { return state_->swap_quota_bytes; }
   /// The smallest budget under which leases and reservations of `bytes` in all succeed.
   static constexpr std::size_t budget_for(std::size_t bytes) {
     return detail::Budget::least_for(
@@ -194,55 +247,76 @@ class TensorStore {
   }
   /// Keeps every transfer, stall and op from now until `stop_timeline`.
   void start_timeline() {
-    core().with_meter([](auto& meter) { meter.start_timeline(); });
+    core().with_stats([](auto& stats) { stats.start_timeline(); });
   }
   Timeline stop_timeline() {
-    return core().with_meter([](auto& meter) { return meter.stop_timeline(); });
+    return core().with_stats([](auto& stats) { return stats.stop_timeline(); });
   }
 
   const Acc& accelerator() const { return state_->accelerator; }
 
  private:
+  using Catalog = detail::Catalog;
+  using Range = detail::Range;
+
+  static constexpr bool queues_host_work = !Acc::is_discrete && !Acc::is_synchronized;
   static constexpr auto budget_kind =
       Acc::is_discrete ? detail::Budget::Kind::host_under_device : detail::Budget::Kind::host;
+
+  /// Handles may keep the core for longer, but not the engine and the policies.
+  struct OpenCore {
+    std::shared_ptr<Core> shared;
+    ~OpenCore() { shared->close(); }
+  };
 
   struct State {
     State(const StoreOptions& options, const Acc& acc, Backend backend, Sharding sharding,
           Scheduler planner)
-        : accelerator(acc),
+        : swap_quota_bytes(options.swap_dirs.empty() ? 0 : options.disk_quota_bytes),
+          accelerator(acc),
           scheduler(std::move(planner)),
           staging(io_staging_bytes(options, sharding)),
           engine(std::move(backend), options.io, detail::store_alignment,
                  detail::chunk_bytes_for(staging.bytes().size(), detail::store_alignment)),
-          core(make_core(options, engine.queue(), acc)),
-          layer(core, std::move(sharding)) {
+          core{make_core(options, engine.queue(), acc)},
+          layer(*core.shared, std::move(sharding)) {
+      staging.keep_from_children();
       engine.queue().add_staging(staging.bytes(), staging.bytes().size() / 4, false);
     }
 
+    std::uint64_t swap_quota_bytes;
     Acc accelerator;
     Scheduler scheduler;
     detail::Pages staging;
     detail::TransferEngine<Backend> engine;
-    Core core;
+    OpenCore core;
     Layer layer;
   };
 
-  static Core make_core(const StoreOptions& options, detail::TransferQueue& queue,
-                        [[maybe_unused]] const Acc& acc) {
+  static std::shared_ptr<Core> make_core(const StoreOptions& options, detail::TransferQueue& queue,
+                                         [[maybe_unused]] const Acc& acc) {
     if constexpr (Acc::is_discrete) {
-      return Core(options, queue, acc);
+      return detail::make_shared_store<Core>(options, queue, acc);
     } else {
-      return Core(options, queue);
+      return detail::make_shared_store<Core>(options, queue);
     }
   }
 
-  /// With only host memory, the rest of an access means nothing.
-  static decltype(auto) for_layer(const Access& access) {
-    if constexpr (Acc::is_discrete) {
-      return (access);
+  template <class Lease>
+  Lease lease(TensorId id, detail::Mode mode, const Access& access) {
+    State& state = *state_;
+    if constexpr (queues_host_work) {
+      const auto ender = std::make_shared<detail::StreamLease<Acc>>(*state.core.shared,
+                                                                    state.accelerator, access.stream);
+      return {*ender, state.layer.acquire(id, mode, access)};
     } else {
-      return access.record;
+      return {*state.core.shared, state.layer.acquire(id, mode, access)};
     }
+  }
+
+  template <class Use>
+  auto with_own(TensorId id, const char* operation, Use use) const {
+    return core().with_range(layer().own(id, operation), operation, use);
   }
 
   static std::size_t io_staging_bytes(const StoreOptions& options, const Sharding& sharding) {
@@ -281,8 +355,8 @@ class TensorStore {
     return options;
   }
 
-  Core& core() const { return state_->core; }
-  Layer& layer() { return state_->layer; }
+  Core& core() const { return *state_->core.shared; }
+  Layer& layer() const { return state_->layer; }
 
   detail::StampedPtr<State> state_;
 };

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -12,25 +13,31 @@
 namespace spillway {
 
 namespace detail {
-template <class>
-class BasicCatalog;
-}
+class Catalog;
+struct FileFacts;
 
-/// Names a tensor, or a range of its rows, in one store. A default one names nothing, and that of
-/// an erased tensor never names another.
+/// How an id cuts its tensor.
+enum class Cut : std::uint8_t { whole, rows, empty_rows, elements };
+}  // namespace detail
+
+/// Names a tensor, or a range of it, in one store. It is a plain value, which costs the store
+/// nothing. A default one names nothing, and that of an erased tensor never names another.
 class TensorId {
  public:
   friend constexpr auto operator<=>(const TensorId&, const TensorId&) = default;
   // nvcc does not derive this one.
   friend constexpr bool operator==(const TensorId& a, const TensorId& b) {
-    return a.index_ == b.index_ && a.generation_ == b.generation_;
+    return a.serial_ == b.serial_ && a.slot_ == b.slot_ && a.cut_ == b.cut_ &&
+           a.offset_ == b.offset_ && a.size_ == b.size_;
   }
 
  private:
-  template <class>
-  friend class detail::BasicCatalog;
-  std::uint32_t index_ = 0;
-  std::uint32_t generation_ = 0;
+  friend class detail::Catalog;
+  std::uint64_t serial_ = 0;
+  std::uint32_t slot_ = 0;
+  detail::Cut cut_ = detail::Cut::whole;
+  std::uint64_t offset_ = 0;
+  std::uint64_t size_ = 0;
 };
 
 struct TensorInfo {
@@ -68,6 +75,13 @@ struct AccessOptions {
   bool record = true;
   /// Asks for host memory, which is ready at once, where the accelerator is discrete.
   bool host = false;
+  /// For an optimizer's own accesses to a tensor that it has marked with `set_pending`.
+  bool pending = false;
+};
+
+struct AttachOptions {
+  /// What the reader of a model's headers knows of the file: its version, and any checksums.
+  std::shared_ptr<const detail::FileFacts> facts{};
 };
 
 /// Running totals.

@@ -165,6 +165,7 @@ class AsyncSwapper {
                  detail::chunk_bytes_for(options.staging_bytes, Alignment)),
           space(queue, options.dirs, options.disk_quota_bytes),
           keys(queue, space, tickets, options.io) {
+      staging.keep_from_children();
       staging.populate();
       queue.add_staging(staging.bytes(),
                         std::min(queue.limits().direct_bytes, staging.bytes().size() / 2), false);

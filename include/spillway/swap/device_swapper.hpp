@@ -14,6 +14,7 @@
 #include <vector>
 
 #include <spillway/accel/detail/common.hpp>
+#include <spillway/core/detail/stamped_ptr.hpp>
 #include <spillway/io/detail/thread.hpp>
 #include <spillway/swap/detail/chunk_pipeline.hpp>
 
@@ -269,7 +270,7 @@ class DeviceSwapper {
 
   Ticket submit(Transfer transfer) {
     Ticket ticket;
-    ticket.issuer_ = state_.get();
+    ticket.issuer_ = &*state_;
     ticket.outcome_ = transfer.outcome;
     state_->transfers.push_back(std::move(transfer));
     state_->changed.notify_all();
@@ -285,13 +286,13 @@ class DeviceSwapper {
   }
 
   bool names_a_call(const Ticket& ticket) const {
-    if (ticket.outcome_ && ticket.issuer_ != state_.get()) {
+    if (ticket.outcome_ && ticket.issuer_ != &*state_) {
       detail::fail(Errc::invalid_argument, "this ticket is another swapper's");
     }
     return ticket.outcome_ != nullptr;
   }
 
-  std::unique_ptr<State> state_;
+  detail::StampedPtr<State> state_;
 };
 
 }  // namespace spillway

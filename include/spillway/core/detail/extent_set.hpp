@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 #include <utility>
+#include <vector>
 
 #include <spillway/version.hpp>
 
@@ -22,12 +23,15 @@ struct Extent {
 /// an empty extent.
 template <class Number = std::uint64_t>
 class BasicExtentSet {
+  using Nodes = std::pair<typename std::map<Number, Number>::node_type,
+                          typename std::set<std::pair<Number, Number>>::node_type>;
+
  public:
   std::uint64_t total_bytes() const { return total_bytes_; }
   std::size_t size() const { return by_offset_.size(); }
 
   /// Changes nothing if it throws.
-  void insert(Extent extent) {
+  void insert(Extent extent, Nodes* spare = nullptr) {
     if (extent.bytes == 0) return;
     const auto next = by_offset_.lower_bound(extent.offset);
     const auto before = next == by_offset_.begin() ? by_offset_.end() : std::prev(next);
@@ -39,10 +43,24 @@ class BasicExtentSet {
               {before->first, before->second + extent.bytes + more});
     } else if (joins_next) {
       replace({next->first, next->second}, {extent.offset, extent.bytes + next->second});
+    } else if (spare != nullptr) {
+      enter(std::move(*spare), extent);
     } else {
       add(extent);
     }
     total_bytes_ += extent.bytes;
+  }
+
+  /// Allocates now what one later `put_back` will need.
+  void promise_put_back() {
+    std::map<Number, Number> by_offset{{0, 0}};
+    std::set<std::pair<Number, Number>> by_size{{0, 0}};
+    promised_.emplace_back(by_offset.extract(by_offset.begin()), by_size.extract(by_size.begin()));
+  }
+  void put_back(Extent extent) noexcept {  // NOLINT(bugprone-exception-escape): it has its nodes.
+    Nodes nodes = std::move(promised_.back());
+    promised_.pop_back();
+    insert(extent, &nodes);
   }
 
   /// Removes and returns the first `bytes` of `extent`, which a query has just returned.
@@ -70,6 +88,14 @@ class BasicExtentSet {
   Extent around(std::uint64_t offset) const {
     const auto found = std::prev(by_offset_.upper_bound(offset));
     return {found->first, found->second};
+  }
+  /// What `extent`, which is not in the set, would become a part of.
+  Extent joined_with(Extent extent) const {
+    const auto next = by_offset_.lower_bound(extent.offset);
+    if (next != by_offset_.end() && next->first == extent.end()) extent.bytes += next->second;
+    if (next == by_offset_.begin()) return extent;
+    const auto& [offset, bytes] = *std::prev(next);
+    return offset + bytes == extent.offset ? Extent{offset, bytes + extent.bytes} : extent;
   }
   /// The smallest extent of at least `bytes`.
   Extent best_fit(std::uint64_t bytes) const {
@@ -99,8 +125,11 @@ class BasicExtentSet {
 
   /// Allocates nothing.
   void replace(Extent old, Extent extent) {
-    auto placed = by_offset_.extract(old.offset);
-    auto sized = by_size_.extract({old.bytes, old.offset});
+    enter({by_offset_.extract(old.offset), by_size_.extract({old.bytes, old.offset})}, extent);
+  }
+
+  void enter(Nodes nodes, Extent extent) {
+    auto& [placed, sized] = nodes;
     placed.key() = extent.offset;
     placed.mapped() = extent.bytes;
     sized.value() = {extent.bytes, extent.offset};
@@ -110,6 +139,7 @@ class BasicExtentSet {
 
   std::map<Number, Number> by_offset_;
   std::set<std::pair<Number, Number>> by_size_;
+  std::vector<Nodes> promised_;
   Number total_bytes_ = 0;
 };
 using ExtentSet = BasicExtentSet<>;

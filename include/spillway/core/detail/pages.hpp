@@ -14,6 +14,13 @@ namespace spillway::detail {
 
 inline constexpr std::size_t huge_page_bytes = 2_MiB;
 
+/// For constant expressions, which cannot ask the system.
+#ifdef __x86_64__
+inline constexpr std::size_t largest_page_bytes = 4_KiB;
+#else
+inline constexpr std::size_t largest_page_bytes = 64_KiB;
+#endif
+
 inline std::size_t page_bytes() { return static_cast<std::size_t>(::sysconf(_SC_PAGESIZE)); }
 
 /// Maps `bytes` of zeros, a positive number of whole pages, at a multiple of `alignment`. Only huge
@@ -38,6 +45,12 @@ inline std::byte* map_pages(std::size_t bytes, std::size_t alignment = huge_page
   return start;
 }
 
+/// Leaves pages out of forked children. Otherwise each write while a child lives would copy its
+/// page, beside the budget, and split a huge page for good.
+inline void keep_from_children(std::span<std::byte> pages) {
+  ::madvise(pages.data(), pages.size(), MADV_DONTFORK);
+}
+
 /// Owns one mapping of `bytes` zeros, which may be none.
 class Pages {
  public:
@@ -57,6 +70,8 @@ class Pages {
   ~Pages() {
     if (!memory_.empty()) ::munmap(memory_.data(), memory_.size());
   }
+
+  void keep_from_children() const { detail::keep_from_children(memory_); }
 
   /// Makes every page resident now, since the first touch of one can cost more than a transfer.
   void populate() const {

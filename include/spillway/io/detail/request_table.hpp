@@ -156,7 +156,7 @@ class RequestTable {
       if (job->started_at == Clock::time_point{}) job->started_at = now_;
       if (request.needs_io() && job->direction == Direction::write && !job->staged &&
           part->staging != nullptr) {
-        part->copy_to_staging();
+        job->gathers ? job->inspect(*part) : part->copy_to_staging();
       }
     }
     if (!request.needs_io()) return ended_.push_back(tag);
@@ -175,7 +175,7 @@ class RequestTable {
   static void deliver(Job& job, const Part& part, const Error* failure) {
     if (failure != nullptr) job.set_error(*failure);
     if (job.error || job.staged) return;
-    if (job.inspect) job.attempt([&] { job.inspect(part); });
+    if (job.inspect && !job.gathers) job.attempt([&] { job.inspect(part); });
     if (!job.error && job.direction == Direction::read && part.staging != nullptr) {
       std::memcpy(part.data.data(), part.memory + part.skip, part.data.size());
     }

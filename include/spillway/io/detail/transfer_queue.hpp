@@ -98,13 +98,10 @@ class TransferQueue {
     }
   }
 
-  /// Moves what is left of background jobs, which were submitted in a row, ahead of the others.
-  void hasten(std::span<const JobPtr> jobs) {
-    if (jobs.empty()) return;
+  /// Moves what is left of a background job ahead of the others.
+  void hasten(const Job& job) {
     std::unique_lock lock(mutex_);
-    const auto among = [&](const Run& run) {
-      return run.job->serial >= jobs.front()->serial && run.job->serial <= jobs.back()->serial;
-    };
+    const auto among = [&](const Run& run) { return run.job.get() == &job; };
     const auto first = std::find_if(background_.begin(), background_.end(), among);
     const auto last = std::find_if_not(first, background_.end(), among);
     if (first == last) return;
@@ -127,11 +124,17 @@ class TransferQueue {
     wait_until(lock, [&] { return job.done.load(); });
   }
 
-  std::uint64_t finished_jobs() const { return finished_jobs_; }
-  /// Waits until `finished_jobs()` has passed `seen`.
-  void wait_past(std::uint64_t seen) {
+  /// Rises when a job has finished, and at each `notify`.
+  std::uint64_t events() const { return finished_jobs_ + notices_; }
+  void wait_past(std::uint64_t seen_events) {
     std::unique_lock lock(mutex_);
-    wait_until(lock, [&] { return finished_jobs_ != seen; });
+    wait_until(lock, [&] { return events() != seen_events; });
+  }
+  /// Wakes those in `wait_past`, for something that has ended without a job.
+  void notify() {
+    ++notices_;
+    const Lock lock = lock_briefly(mutex_);
+    if (waiters_ != 0) progress_.notify_all();
   }
 
   /// Waits for every job admitted so far, but not for what other threads add meanwhile.
@@ -392,6 +395,7 @@ class TransferQueue {
   std::list<Drain> drains_;
   std::uint64_t last_serial_ = 0;
   std::atomic<std::uint64_t> finished_jobs_ = 0;
+  std::atomic<std::uint64_t> notices_ = 0;
   std::size_t waiters_ = 0;
   bool listening_ = false;    ///< The I/O thread has room for more, and must be told of it.
   bool starved_ = false;      ///< The I/O thread needs a staging buffer, and gets the next one.

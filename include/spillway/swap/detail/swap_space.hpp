@@ -90,6 +90,18 @@ class SwapSpace {
     };
   }
 
+  /// Makes `job`, which `gathers`, store a value of one chunk from staging. Call `seal` on its part.
+  void plan_gathered_write(Job& job, const Value& value) const {
+    const Chunk& chunk = value.chunks_[0];
+    job.parts.push_back({.file = &files_[chunk.file].file(),
+                         .window = {chunk.offset, round_up(chunk.bytes, limits_.alignment)}});
+  }
+  /// Takes the checksum of a part that is being written from its `memory`.
+  static void seal(Value& value, const Part& part) {
+    Chunk& chunk = value.chunks_[part.item];
+    chunk.checksum = checksum({part.memory, chunk.bytes});
+  }
+
   /// Copies a part of a planned write to its staging, and takes its checksum.
   static void stage(Value& value, const Part& part) {
     part.copy_to_staging();
@@ -100,13 +112,14 @@ class SwapSpace {
   void plan_read(Job& job, const ValuePtr& value, std::uint64_t start,
                  std::span<std::byte> destination, bool padded = false) const {
     cover(job, value, start, destination, padded);
-    job.inspect = [chunks = value->chunks_.begin()](const Part& part) {
-      const Chunk& chunk = chunks[part.item];
-      if (checksum({part.memory, chunk.bytes}) == chunk.checksum) return;
-      fail(Errc::corrupt, "bytes ", chunk.start, " to ", chunk.start + chunk.bytes,
-           " do not match their checksum in ", part.file->name(),
-           "; the drive lost or changed them, so check it");
-    };
+    job.inspect = [read = value.get()](const Part& part) { verify(*read, part); };
+  }
+  static void verify(const Value& value, const Part& part) {
+    const Chunk& chunk = value.chunks_[part.item];
+    if (checksum({part.memory, chunk.bytes}) == chunk.checksum) return;
+    fail(Errc::corrupt, "bytes ", chunk.start, " to ", chunk.start + chunk.bytes,
+         " do not match their checksum in ", part.file->name(),
+         "; the drive lost or changed them, so check it");
   }
 
   void trim() {

@@ -1,0 +1,478 @@
+#pragma once
+
+#include <condition_variable>
+#include <thread>
+
+#include <spillway/store/detail/device/block_fitter.hpp>
+#include <spillway/store/detail/device/device_adder.hpp>
+#include <spillway/store/detail/device/device_transfers.hpp>
+#include <spillway/store/detail/device/op_timer.hpp>
+
+namespace spillway::detail {
+
+/// A HostStore with a second tier above it, in a discrete accelerator's memory, under the same lock
+/// and with the same catalog. A write on either tier outdates the other's copies. Each call moves
+/// the copies on, and between calls a thread does.
+template <class Acc>
+class DeviceStore : public HostStore {
+  using Call = StoreCall<DeviceStore>;
+  using Transfers = DeviceTransfers<Acc>;
+  friend Call;
+
+ public:
+  using Stream = typename Acc::Stream;
+  using Access = AccessOptions<Stream>;
+  static constexpr bool is_discrete = true;
+
+  DeviceStore(const StoreOptions& options, TransferQueue& queue, const Acc& acc)
+      : HostStore(options, queue, Budget::Kind::host_under_device),
+        acc_(acc),
+        device_pool_(acc_, order_, catalog_, options.device_budget),
+        device_({options.device_budget, Budget::Kind::device}, catalog_, device_pool_, transfers_,
+                device_stats_, std::min<std::size_t>(options.device_budget / 16, 64_MiB)),
+        thread_(start_thread([this] { keep_moving(); })) {}
+  ~DeviceStore() { stop_thread(); }
+
+  void close() noexcept {
+    stop_thread();
+    HostStore::close();
+  }
+
+  const Acc& accelerator() const { return acc_; }
+
+  // Tensors -----------------------------------------------------------------------------------
+
+  std::size_t block_size(const Range& range, const Access& access) const {
+    return access.host ? HostStore::block_size(range, access) : device_pool_.size_for(*range.tensor, range.bytes());
+  }
+  std::size_t footprint(TensorId id, const Access& access) {
+    if (access.host) return HostStore::footprint(id, access);
+    return with_range(id, "footprint", [&](const Range& range) {
+      return device_pool_.shapes().footprint(block_size(range, access));
+    });
+  }
+
+  void discard(TensorId id, HostAccess access) {
+    const Call call(*this);
+    const Range range = catalog_.get(id, "discard");
+    range.tensor->check_free(range.bytes(), Mode::overwrite, access.pending, "discard");
+    set_contents(*range.tensor, range.bytes(), Home::Kind::zeros);
+    device_.forget(*range.tensor, range.bytes());
+  }
+
+  void erase(TensorId id) {
+    Call call(*this);
+    Tensor& tensor = wait_to_erase(id, call);
+    const std::size_t used = device_pool_.used_bytes();
+    tensor.contents.assign({0, tensor.bytes}, {});
+    device_.forget(tensor, {0, tensor.bytes});
+    device_.evict_all(tensor);
+    if (!comes_again(tensor)) {
+      on_failure([&] { device_pool_.note_unwanted(used - device_pool_.used_bytes()); }, [](auto&) {});
+    }
+    HostStore::erase(tensor, call);
+  }
+
+  // Leases ------------------------------------------------------------------------------------
+
+  Hold acquire(TensorId id, Mode mode, const Access& access) {
+    Call call(*this);
+    const Range range = catalog_.get(id, name_of(mode));
+    time_host_work(host_.steps.current(), access.host);
+    return access.host ? acquire_on_host(range, mode, access, call)
+                               : acquire_on_device(range, mode, access, call);
+  }
+
+  void release(const Hold& hold, bool abandoned) noexcept {
+    Lock lock(mutex_);
+    Tensor& tensor = *hold.block->tensor;
+    if (abandoned || tensor.lease_copy) {
+      lose(hold);
+      device_.forget(tensor, hold.block->range);
+    }
+    hold.block->side == Side::host ? host_.release(hold) : release_on_device(hold);
+    if (tensor.lease_copy) catalog_.erase(tensor);
+    device_.sweep();
+    HostStore::finish_call(lock);
+  }
+
+  Hold copy(const Hold& hold) {
+    Access access{.record = false, .host = hold.block->side == Side::host};
+    if (!access.host) access.stream = with_catalog([&](auto&) { return streams_[hold.stream]; });
+    const Hold made = copy_target(hold, [&](TensorId id) { return acquire(id, Mode::overwrite, access); });
+    try {
+      const CopyRequest request{made.block->data, hold.block->data, hold.block->range.bytes};
+      access.host ? void(std::copy_n(hold.block->data, request.bytes, made.block->data))
+                  : acc_.copy(request, access.stream);
+    } catch (...) {
+      release(made, true);
+      throw;
+    }
+    return made;
+  }
+
+  /// On the device, it is filled between `begin_fill` and `end_fill`.
+  Hold acquire_blank(TensorId id, const Access& access) {
+    Call call(*this);
+    const Range range = catalog_.get(id, "read");
+    return access.host ? host_.acquire_blank(range, call) : device_.acquire_blank(range, call);
+  }
+  void begin_fill(const Hold& hold, const Stream& stream) {
+    const Lock lock(mutex_);
+    order_.begin_use(*hold.block, true, stream, StreamRole::engine);
+  }
+  void end_fill(const Hold& hold, const Stream& stream) noexcept {
+    const Lock lock(mutex_);
+    order_.end_use(*hold.block, true, fences_.mark(stream, StreamRole::engine));
+  }
+  void release_blank(const Hold& hold) noexcept {
+    const Call call(*this);
+    hold.block->side == Side::host ? host_.release_blank(hold) : device_.release_blank(hold);
+  }
+
+  void prefetch(TensorId id, const Access& access) {
+    const Call call(*this);
+    const Range range = catalog_.get(id, "prefetch");
+    if (!access.host) return device_.steps.hint(range);
+    with_memory([&] {
+      if (bring_down(range, false)) host_.steps.hint(range);
+    });
+  }
+
+  void copy_out(TensorId id, std::span<std::byte> to) {
+    Call call(*this);
+    const Range range = range_to_copy(id, to);
+    copies_.settle_host(*range.tensor);
+    for (const auto& [piece, block] : Transfers::changes_in(*range.tensor, range.bytes())) {
+      if (block != nullptr) copies_.copy_out(*block, piece, &to[piece.offset - range.bytes().offset]);
+    }
+    HostStore::copy_out(range, to, call);
+  }
+
+  /// Adds a term in device memory to host memory.
+  void add_from_device(const TensorView& total, const DType& dtype, const std::byte* term,
+                       const Stream& stream) {
+    adder_.add(total, dtype, term, stream);
+  }
+
+  void reserve(std::size_t bytes) {
+    Call call(*this);
+    host_.reserve(bytes, call);
+  }
+  void reserve_device(std::size_t bytes) {
+    Call call(*this);
+    device_.reserve(bytes, call);
+  }
+  // NOLINTNEXTLINE(bugprone-exception-escape): a limit that grows frees nothing.
+  void unreserve_device(std::size_t bytes) noexcept {
+    const Lock lock(mutex_);
+    device_.remove_reservation(bytes, true);
+  }
+
+  void flush() {
+    Call call(*this);
+    if (!disk_.can_write()) return;
+    const std::optional<Error> above = device_.flush(call);
+    const std::optional<Error> below = host_.flush(call);
+    finish_flush(above ? above : below, call);
+  }
+
+  // Steps and figures -------------------------------------------------------------------------
+
+  template <class Scheduler>
+  OpenStep& begin_step(std::string_view name, Scheduler& scheduler) {
+    Call call(*this);
+    OpenStep& step = begin_host_step(name, scheduler, call);
+    try {
+      step.above = &begin_device_step(name, scheduler, call);
+    } catch (...) {
+      host_.steps.end_step(step, false, call);
+      throw;
+    }
+    step.next_device_op = 0;
+    step.host_at_work = false;
+    return step;
+  }
+
+  /// The device's step ends first, because what it then fetches belongs to the host's.
+  void end_step(OpenStep& step, bool completed) noexcept {
+    Call call(*this);
+    if (closed_) return;
+    time_host_work(&step, false);
+    if (OpTimer<Acc>* timer = timer_of(step.above)) timer->end_step(completed);
+    step.above->timed = false;
+    device_.steps.end_step(*step.above, completed, call);
+    advance();
+    host_.steps.end_step(step, completed, call);
+  }
+
+  Trace device_trace(std::string_view name) {
+    Call call(*this);
+    measure_device(name);
+    return device_.steps.trace(name, call);
+  }
+
+  StoreStats stats() {
+    StoreStats stats = HostStore::stats();
+    const Lock lock(mutex_);
+    const StoreStats& own = device_stats_.totals;
+    stats.device = {.used_bytes = own.used_bytes,
+                    .peak_bytes = own.peak_bytes,
+                    .bytes_to_device = own.bytes_read,
+                    .bytes_to_host = own.bytes_written,
+                    .demand_fetches = own.demand_fetches,
+                    .prefetches = own.prefetches,
+                    .failed_transfers = own.failed_transfers,
+                    .plans = own.plans,
+                    .off_plan_accesses = own.off_plan_accesses,
+                    .predicted_step_seconds = own.predicted_step_seconds,
+                    .remapped_bytes = device_pool_.remapped_bytes()};
+    return stats;
+  }
+
+  std::size_t device_budget_bytes() const { return device_.budget.total_bytes; }
+  /// What reservations leave of it.
+  std::size_t device_tensor_bytes() {
+    const Lock lock(mutex_);
+    return device_.budget.tensor_bytes();
+  }
+
+ private:
+  /// Nothing can wait for the drive and the device at once, so then both are asked in turn.
+  static constexpr std::chrono::microseconds poll_interval{100};
+
+  /// What the device adds to the history of a step's name.
+  struct DeviceHistory {
+    explicit DeviceHistory(const Acc& acc) : timer(acc) {}
+    OpTimer<Acc> timer;
+    BlockCounts quotas;
+  };
+
+  // For StoreCall -----------------------------------------------------------------------------
+
+  /// Takes in what has ended, and starts what that allows. Returns whether anything changed. A
+  /// failure is left to the calls that wait, which meet it again if it lasts.
+  bool advance() noexcept {
+    if (closed_) return false;
+    const std::size_t used = pool_.used_bytes();
+    bool changed = host_.collect();
+    device_failing_ = true;
+    on_failure([&] { changed |= copies_.retire(), device_failing_ = false; }, [](const Error&) {});
+    changed |= device_.collect();
+    host_.steps.fetch_ahead();
+    return changed || used != pool_.used_bytes();
+  }
+
+  bool run_work(Lock& lock) noexcept {
+    device_.sweep();
+    return HostStore::run_work(lock);
+  }
+
+  void finish_call(Lock& lock) noexcept {
+    do {
+      if (transfers_.running()) advance();
+    } while (run_work(lock));
+    if (needs_moving()) wake_.notify_one();
+  }
+
+  /// Lets go of the lock until something may have ended.
+  template <class What>
+  void block(Lock& lock, What what, std::uint64_t seen) {
+    fences_.recover();
+    const bool drive = disk_.running();
+    const auto copy = copies_.busy() && !drive ? copies_.next_end() : nullptr;
+    const bool only_drive = drive && !copies_.busy();
+    const bool failing = device_failing_;
+    stall(lock, what, [&] {
+      if (only_drive) return queue_.wait_past(seen);
+      if (!copy) return std::this_thread::sleep_for(poll_interval);
+      acc_.synchronize(copy->event);
+    });
+    if (failing) copies_.retire();
+  }
+
+  bool needs_moving() const {
+    if (device_failing_) return false;
+    return transfers_.running() || (copies_.busy() && host_.steps.plans_move_data());
+  }
+
+  void keep_moving() {
+    // If this fails, the copies will too, and say so.
+    on_failure([&] { acc_.set_device(acc_.current_device()); }, [](const Error&) {});
+    Lock lock(mutex_);
+    while (!stopping_) {
+      wake_.wait(lock, [&] { return stopping_ || needs_moving(); });
+      lock.unlock();
+      std::this_thread::sleep_for(poll_interval);
+      lock.lock();
+      advance();
+      finish_call(lock);
+    }
+  }
+
+  void stop_thread() noexcept {
+    if (!thread_.joinable()) return;
+    with_catalog([&](auto&) { return stopping_ = true; });
+    wake_.notify_one();
+    thread_.join();
+  }
+
+  // Leases ------------------------------------------------------------------------------------
+
+  /// Starts to give the host what the device has changed of a range. True if there is nothing.
+  bool bring_down(const Range& range, bool tried) {
+    bool clean = true;
+    const auto on_device = [](const ExtentMap::Contents& piece) {
+      return piece.changed != nullptr && piece.changed->side == Side::device;
+    };
+    if (!range.tensor->contents.any_of(range.bytes(), on_device)) return clean;
+    for (const auto& [piece, block] : Transfers::changes_in(*range.tensor, range.bytes())) {
+      if (block == nullptr) continue;
+      if (!(tried && block->failed(Direction::write))) device_.write_back(*block);
+      if (tried && block->failed(Direction::write) && block->transfers == 0) throw Error(*block->error);
+      clean = false;
+    }
+    return clean;
+  }
+
+  /// Whether a queued chunk stands in the way of `mode` on the host.
+  static bool has_chunks(const Range& range, Mode mode) {
+    bool found = false;
+    range.tensor->for_each_overlap(Side::device, range.bytes(), [&](const Block& other) {
+      found |= other.transfers != 0 && (mode != Mode::read || !other.loading());
+    });
+    return found;
+  }
+
+  Hold acquire_on_host(const Range& range, Mode mode, const Access& access, Call& call) {
+    const Hold hold = host_.acquire(range, mode, access, [&](const Hold& leased) {
+      bool tried = false;
+      const auto current = [&] {
+        return (mode == Mode::overwrite || bring_down(range, std::exchange(tried, true))) &&
+               !has_chunks(range, mode);
+      };
+      do {  // Other threads may queue chunks meanwhile.
+        call.wait([&] { return range.label(); }, current);
+        host_.make_ready(*leased.block, mode, call);
+      } while (!current());
+    });
+    if (mode == Mode::read) return hold;
+    range.tensor->for_each_overlap(Side::device, range.bytes(), [&](Block&) { device_.steps.note_loss(); });
+    device_.outdate(*range.tensor, range.bytes());
+    return hold;
+  }
+
+  Hold acquire_on_device(const Range& range, Mode mode, const Access& access, Call& call) {
+    if (is_capturing(acc_, access.stream)) fail_capturing(concat(name_of(mode), " '", range.label(), '\''));
+    bool takes_over = false;
+    Hold hold = device_.acquire(range, mode, access, [&](const Hold& leased) {
+      Block& block = *leased.block;
+      const std::uint32_t op = leased.mark ? leased.mark.recorder->current_op() : 0;
+      const auto timer = [&] { return leased.mark ? timer_of(device_.steps.current()) : nullptr; };
+      if (timer() != nullptr) timer()->pause(access.stream);
+      device_.make_ready(block, mode, call);
+      order_.begin_use(block, mode != Mode::read, access.stream, StreamRole::engine);
+      if (timer() != nullptr) timer()->resume(access.stream, op);
+      if (leased.mark) add_device_seconds(op);
+      takes_over = mode != Mode::read && block.changed_bytes != block.range.bytes;
+      if (!free_streams_.empty()) return;
+      free_streams_.reserve(2 * (streams_.size() + 1));  // So that a release allocates nothing.
+      streams_.emplace_back();
+      free_streams_.push_back(static_cast<std::uint32_t>(streams_.size() - 1));
+    });
+    if (takes_over) host_.forget(*range.tensor, range.bytes());
+    hold.device = device_tag_;
+    hold.stream = free_streams_.back();
+    free_streams_.pop_back();
+    streams_[hold.stream] = access.stream;
+    return hold;
+  }
+
+  void release_on_device(const Hold& hold) noexcept {
+    const Stream stream = std::exchange(streams_[hold.stream], Stream{});
+    free_streams_.push_back(hold.stream);
+    OpTimer<Acc>* const timer = hold.mark ? timer_of(device_.steps.recording_with(hold.mark)) : nullptr;
+    if (timer != nullptr) timer->note_release(stream);
+    order_.end_use(*hold.block, hold.mode != Mode::read, fences_.mark(stream, StreamRole::engine));
+    device_.release(hold);
+  }
+
+  // Steps -------------------------------------------------------------------------------------
+
+  static DeviceHistory* extra_of(const StepHistory* history) {
+    return history == nullptr ? nullptr : static_cast<DeviceHistory*>(history->extra.get());
+  }
+  static OpTimer<Acc>* timer_of(const OpenStep* step) {
+    return step != nullptr && step->timed ? &extra_of(step->history.get())->timer : nullptr;
+  }
+
+  template <class Scheduler>
+  OpenStep& begin_device_step(std::string_view name, Scheduler& scheduler, Call& call) {
+    const StepHistory* const known = device_.steps.history(name);
+    auto extra = known != nullptr && known->extra ? std::static_pointer_cast<DeviceHistory>(known->extra)
+                                                  : std::make_shared<DeviceHistory>(acc_);
+    const bool timed = !extra->timer.in_step();
+    if (timed) extra->timer.begin_step();
+    OpenStep* step = nullptr;
+    try {
+      measure_device(name);
+      std::optional<BlockCounts> quotas;
+      const auto plan = [&](const Trace& trace, std::uint64_t budget_bytes) {
+        BlockFitter<Scheduler> fitter{scheduler, device_pool_.shapes(), quotas.emplace()};
+        return with_scheduler([&] { return fitter.plan(trace, budget_bytes); });
+      };
+      step = &device_.steps.begin_step(name, plan, call);
+      step->history->extra = extra;
+      if (quotas) extra->quotas = std::move(*quotas);
+      device_pool_.set_quotas(step->cursor.plan() != nullptr ? extra->quotas : BlockCounts());
+    } catch (...) {
+      if (timed) extra->timer.end_step(false);
+      if (step != nullptr) device_.steps.end_step(*step, false, call);
+      throw;
+    }
+    step->timed = timed;
+    return *step;
+  }
+
+  /// In the host's step, the device's ops take the time that they took on the device.
+  void add_device_seconds(std::uint32_t op) {
+    OpenStep* const step = host_.steps.current();
+    if (step == nullptr) return;
+    const std::vector<double>& seconds = extra_of(step->above->history.get())->timer.op_seconds();
+    for (std::size_t& next = step->next_device_op; next <= op && next < seconds.size(); ++next) {
+      step->recorder.add_seconds(seconds[next]);
+    }
+  }
+  /// Its own clock counts only from a host lease to the next access.
+  static void time_host_work(OpenStep* step, bool begins) {
+    if (step == nullptr) return;
+    std::exchange(step->host_at_work, begins) ? void(step->recorder.pause()) : step->recorder.resume();
+  }
+
+  void measure_device(std::string_view name) {
+    copies_.update_gauges();
+    StepHistory* const history = device_.steps.history(name);
+    const DeviceHistory* const extra = extra_of(history);
+    if (extra != nullptr && !extra->timer.op_seconds().empty()) history->policy.retime(extra->timer.op_seconds());
+  }
+
+  Acc acc_;
+  Device device_tag_ = acc_.device();
+  Fences<Acc> fences_{acc_};
+  BlockOrder<Acc> order_{acc_, fences_};
+  TierStats device_stats_;
+  DevicePool<Acc> device_pool_;
+  DeviceAdder<Acc> adder_{acc_, host_.budget.chunk_bytes()};
+  CopyStreams<Acc> copies_{acc_, fences_, order_, device_stats_, host_};
+  Transfers transfers_{copies_, device_stats_, host_};
+  PlannedTier<DevicePool<Acc>, Transfers> device_;
+
+  std::vector<Stream> streams_;  ///< Of the device leases.
+  std::vector<std::uint32_t> free_streams_;
+  bool device_failing_ = false;  ///< It could not say whether a copy has run.
+  bool stopping_ = false;
+  std::condition_variable wake_;
+  std::thread thread_;
+};
+
+}  // namespace spillway::detail

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include <spillway/store/detail/step/recorder.hpp>
+#include <spillway/store/detail/step/replan_policy.hpp>
+#include <spillway/store/detail/step/step_names.hpp>
+
+namespace spillway::detail {
+
+/// What one tier knows of the steps that share a name.
+struct StepHistory {
+  StepRhythm rhythm;
+  ReplanPolicy policy;
+  bool followed_by_itself = true;
+  bool plan_has_run = false;
+  std::shared_ptr<void> extra;  ///< The store's own.
+};
+
+/// A step of one tier. It stays when the step ends, and the next takes it over, with what it had
+/// fetched ahead.
+struct OpenStep {
+  explicit OpenStep(TierStats& stats) : recorder(&stats) { hints.of_hints = true; }
+
+  bool taken = false;
+  std::vector<std::thread::id> threads;  ///< Those that it records now.
+  std::shared_ptr<StepHistory> history;
+  Recorder recorder;
+  PlanCursor cursor;
+  KeptBlocks kept;
+  KeptBlocks hints;
+  bool on_course = false;  ///< All has gone as its plan said.
+
+  /// On the host under a device.
+  OpenStep* above = nullptr;
+  std::size_t next_device_op = 0;
+  bool host_at_work = false;
+  /// On the device: whether it has its name's timer, which steps that overlap cannot share.
+  bool timed = false;
+
+  bool is_open() const { return !threads.empty(); }
+};
+
+}  // namespace spillway::detail
