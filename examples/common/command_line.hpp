@@ -1,6 +1,8 @@
 // What the programs add to CLI11: checks of values, and their exit statuses.
 #pragma once
 
+#include <fcntl.h>
+
 #include <charconv>
 #include <cmath>
 #include <cstdio>
@@ -86,10 +88,19 @@ inline bool is_rank_zero() {
   return true;
 }
 
+/// Keeps the program's files from taking the number of a closed standard stream, and with it what
+/// is printed there. Using such a stream still fails.
+inline void plug_closed_streams() {
+  for (const int fd : {0, 1, 2}) {
+    if (::fcntl(fd, F_GETFD) < 0) ::open("/dev/null", fd == 0 ? O_WRONLY : O_RDONLY);
+  }
+}
+
 /// Runs `body(app)`, which adds its options and parses, as a program: 0 for success, 1 for a
 /// failure, 2 for a wrong command line.
 template <class Body>
 int run(const char* name, const char* description, Body body) noexcept try {
+  plug_closed_streams();
   CLI::App app(description, name);
   app.get_formatter()->label("Usage", "usage");
   const auto usage = [&] { return app.help("", CLI::AppFormatMode::All); };

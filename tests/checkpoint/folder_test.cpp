@@ -62,6 +62,13 @@ TEST_CASE("boxes are not attached as if they were tensors") {
   CHECK(meaning(dir.path()) == "one");
 }
 
+TEST_CASE("PyTorch's folder needs no manifest, though it is called a checkpoint") {
+  const TempDir dir;
+  const fs::path folder = GENERATE("checkpoint-0", "checkpoint-0500", "checkpoint-100000");
+  dir.write(folder / shard, file_of("w", "abc", 0));
+  CHECK(loaded(dir.path() / folder) == "abc");
+}
+
 TEST_CASE("boxes that overlap must agree") {
   const TempDir dir;
   dir.write("a.safetensors", file_of("w", "ab", 0));

@@ -109,6 +109,16 @@ TEST_CASE("a manifest of brackets is refused in little memory") {
   });
 }
 
+TEST_CASE("nothing is taken from a manifest that fails its checksum") {
+  const TempDir dir;
+  std::string text = contents(Versioned().save(dir.path(), 1) / "manifest.json");
+  dir.write("manifest.json", text.insert(text.size() - 2, " "));
+  int tensors = 0;
+  const detail::ManifestVisitor count{.tensor = [&](auto&, auto&) { ++tensors; }};
+  check_error(Errc::corrupt, [&] { detail::read_manifest(dir.path(), count); }, "checksum");
+  CHECK(tensors == 0);
+}
+
 TEST_CASE("a save that keeps all opens no older checkpoint") {
   const TempDir dir;
   Versioned model;
@@ -157,6 +167,39 @@ TEST_CASE("a child that is forked during a save does not hold its lock") {
   CHECK(!error_of([&] { return Versioned().save(dir.path(), 2); }));
   ::kill(child, SIGKILL);
   ::waitpid(child, nullptr, 0);
+}
+
+TEST_CASE("a child that outlives a killed run does not hold its lock") {
+  const TempDir dir;
+  isolated("a private tmpfs", [&] {
+    mount_private(dir.path(), "tmpfs", "size=1m");
+    std::array<int, 2> until_the_end{};
+    expect(::pipe(until_the_end.data()) == 0);
+    const pid_t run = ::fork();
+    if (run == 0) {
+      const RunLock lock(dir.path());
+      ::close(until_the_end[1]);
+      if (char none = 0; ::fork() == 0)
+        ::_exit(static_cast<int>(::read(until_the_end[0], &none, 1)));
+      ::raise(SIGKILL);
+    }
+    ::waitpid(run, nullptr, 0);
+    const RunLock next(dir.path());
+  });
+}
+
+TEST_CASE("a lock keeps others out on overlayfs, as in a container") {
+  const TempDir dir;
+  isolated("a private overlayfs", [&] {
+    mount_private(dir.path(), "tmpfs", "size=1m");
+    fs::current_path(dir.path());
+    for (const char* name : {"lower", "upper", "work", "run"}) fs::create_directory(name);
+    mount_private("run", "overlay", "lowerdir=lower,upperdir=upper,workdir=work");
+    for (int turn = 0; turn < 2; ++turn) {
+      const RunLock first("run");
+      expect_error(Errc::busy, [] { const RunLock second("run"); });
+    }
+  });
 }
 
 TEST_CASE("a load that a save overtakes at any call gets a whole checkpoint") {

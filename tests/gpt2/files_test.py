@@ -84,6 +84,14 @@ class Files(unittest.TestCase):
         done = subprocess.run([*plain, PROGRAM, *words], cwd=folder, capture_output=True, text=True)
         self.assertIn("config.json': Permission denied", done.stderr)
 
+    def test_what_is_printed_to_a_closed_stream_stays_out_of_the_timeline(self):
+        flags = "--model", TINY, "--budget", "16MiB", "--batches", TINY / "batches.json"
+        words = PROGRAM, "train", *flags, "--steps", "1", "--timeline", self.dir / "timeline"
+        for closing, status in ("2>&-", 0), (">&-", 1):
+            done = subprocess.run(["sh", "-c", f'"$@" {closing}', "sh", *words], capture_output=True)
+            self.assertEqual(done.returncode, status)
+            self.assertTrue(json.loads((self.dir / "timeline").read_text()))
+
     def test_a_value_is_never_taken_from_the_next_flag_or_patched_up(self):
         start = "generate", "--model", TINY, "--budget", "2MiB", "--new-tokens", 1
         for words in (

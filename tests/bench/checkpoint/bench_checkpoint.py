@@ -21,7 +21,11 @@ CASES = {
 def fio(folder):
     path = folder / "fio.bin"
     try:
-        return {mode: h.fio_gbps(path, mode, TOTAL) for mode in ("write", "read")}
+        # A save ends when its bytes are durable. A write to swap does not wait for that.
+        durable = h.fio_gbps(path, "write", TOTAL, "--end_fsync=1")
+        return {"sync": durable} | {
+            mode: h.fio_gbps(path, mode, TOTAL) for mode in ("read", "write")
+        }
     finally:
         path.unlink(missing_ok=True)
 
@@ -61,15 +65,18 @@ def main():
         # A load reads twice, since it verifies before it changes anything.
         for action, reads, writes in [("save", 0, 1), ("load", 2, 0)]:
             ours = got[name]
-            read = reads * ours["bytes"] + ours[f"{action}_swap_read"]
-            written = writes * ours["bytes"] + ours[f"{action}_swap_written"]
-            bound = (read / got["fio"]["read"] + written / got["fio"]["write"]) / 1e9
+            moved = {
+                "read": reads * ours["bytes"] + ours[f"{action}_swap_read"],
+                "write": ours[f"{action}_swap_written"],
+                "sync": writes * ours["bytes"],
+            }
+            bound = sum(size / got["fio"][mode] for mode, size in moved.items()) / 1e9
             seconds = ours[f"{action}_seconds"]
             rows[-1] += [f"{seconds:.2f}", h.at_least(bound / seconds, 0.8)]
     save, load = (f"{seconds:.2f}" for seconds in got["safetensors"].values())
     rows.append(["safetensors, in memory", save, "", load, ""])
-    speeds = " and ".join(f"{mode}s {speed:.1f}" for mode, speed in got["fio"].items())
-    h.print_table(f"A checkpoint of 2 GB, where fio {speeds} GB/s", rows)
+    speeds = "reads {read:.1f} GB/s and writes {write:.1f}, or {sync:.1f} with a sync"
+    h.print_table(f"A checkpoint of 2 GB, where fio {speeds.format(**got['fio'])}", rows)
 
 
 if __name__ == "__main__":

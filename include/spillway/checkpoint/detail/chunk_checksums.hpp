@@ -8,7 +8,6 @@
 
 #include <spillway/core/bytes.hpp>
 #include <spillway/core/detail/checksum.hpp>
-#include <spillway/io/detail/stream_copy.hpp>
 
 namespace spillway::detail {
 
@@ -28,13 +27,7 @@ class RunningChecksum {
  public:
   RunningChecksum() { xxhash::reset(state_); }
 
-  /// Their memory is seldom in the CPU's cache.
-  void add(std::span<const std::byte> bytes) {
-    for (std::size_t at = 0; at < bytes.size(); at += 4_KiB) {
-      prefetch_page(bytes, at + 4_KiB);
-      xxhash::update(state_, &bytes[at], std::min(4_KiB, bytes.size() - at));
-    }
-  }
+  void add(std::span<const std::byte> bytes) { xxhash::update(state_, bytes.data(), bytes.size()); }
   void add(std::string_view text) { add(std::as_bytes(std::span(text))); }
   /// It then starts afresh.
   std::uint64_t take() {

@@ -119,28 +119,31 @@ class ManifestReader {
     if (file_.size() > safetensors::max_header_bytes) {
       fail(Errc::bad_format, "it passes the limit of ", safetensors::max_header_bytes, " bytes");
     }
+    // One that fails its checksum is read only to learn what it is, so it cannot fill memory.
+    const bool sealed = is_sealed();
+    const auto visit = [&](const JsonField& root) {
+      read_kind(root);
+      if (sealed) read_contents(root);
+    };
     try {
-      read_json(file_.pieces(0, file_.size()), [&](const JsonField& root) { read_root(root); },
-                {.value_bytes = unlimited});
+      read_json(file_.pieces(0, file_.size()), visit, {.value_bytes = unlimited});
     } catch (const Error&) {
       // A later version may be sealed in another way.
       const std::string start = file_.read(0, Manifest::start.size());
-      if (version_ <= Manifest::version && Manifest::start.starts_with(start)) check_seal();
-      throw;
+      if (sealed || version_ > Manifest::version || !Manifest::start.starts_with(start)) throw;
     }
-    check_seal();
+    if (!sealed) report_damage("it is damaged, cut short or edited: its checksum does not match");
     return std::move(manifest_);
   }
 
  private:
-  void check_seal() const {
+  bool is_sealed() const {
     const std::size_t length = manifest_seal(0).size();
     const TextSource next =
         file_.pieces(std::min<std::uint64_t>(length, file_.size()), file_.size());
     RunningChecksum sum;
     for (std::string_view piece = next(); !piece.empty(); piece = next()) sum.add(piece);
-    if (file_.read(0, length) == manifest_seal(sum.take())) return;
-    report_damage("it is damaged, cut short or edited: its checksum does not match");
+    return file_.read(0, length) == manifest_seal(sum.take());
   }
 
   static void read_hex(const JsonField& field, std::uint64_t& to) {
@@ -156,7 +159,7 @@ class ManifestReader {
     read_hex(generator["offset"], state.generator.offset);
   }
 
-  void read_root(const JsonField& root) {
+  void read_kind(const JsonField& root) {
     if (std::string format; root["format"].read(format) && format != Manifest::format) {
       fail(Errc::bad_format, "it is not that of a spillway checkpoint");
     }
@@ -164,6 +167,9 @@ class ManifestReader {
       fail(Errc::bad_format, "its format is version ", version_, ", but this build reads 1 to ",
            Manifest::version, "; use a newer spillway");
     }
+  }
+
+  void read_contents(const JsonField& root) {
     read_state(root, manifest_.state);
     root.optional("ranks").list(manifest_.rank_states, read_state);
     if (const JsonField tensor = root["tensors"].members()) read_tensor(tensor);

@@ -249,7 +249,9 @@ inline bool needs_manifest(const SafetensorsFile& file) {
   if (!is_shard_name(file.path.filename().native())) return false;
   std::error_code ignored;
   const std::string folder = std::filesystem::canonical(folder_of(file.path), ignored).filename();
-  return file.metadata.contains(needs_manifest_key) || folder.starts_with("checkpoint-0") ||
+  const bool named_by_us =
+      folder.starts_with("checkpoint-0") && !checkpoint_numbers({folder}).empty();
+  return file.metadata.contains(needs_manifest_key) || named_by_us ||
          (file.metadata.contains("format") && !safetensors::holds_boxes(file));
 }
 

@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include <spillway/io/detail/descriptor.hpp>
+#include <spillway/io/detail/file_system.hpp>
 
 namespace spillway::detail {
 
@@ -28,7 +29,8 @@ class FileLock {
       if (there && held.st_ino == named.st_ino) break;
     }
     // A forked child would inherit the descriptor, and with it the lock, even past this process's
-    // death. A mapping holds the lock too, and can be kept from children.
+    // death. Where a mapping holds the lock too, it can be kept from children.
+    if (!mapping_keeps_lock(file_.get())) return;
     mapping_ = ::mmap(nullptr, 1, PROT_NONE, MAP_PRIVATE, file_.get(), 0);
     if (mapping_ != MAP_FAILED && ::madvise(mapping_, 1, MADV_DONTFORK) == 0) file_ = {};
   }

@@ -9,6 +9,7 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <filesystem>
@@ -22,20 +23,39 @@ inline constexpr unsigned long get_flags_request = _IOR('f', 1, long);
 inline constexpr unsigned long set_flags_request = _IOW('f', 2, long);
 inline constexpr unsigned long map_extents_request = _IOWR('f', 11, fiemap);
 
+/// By the numbers of statfs(2).
+enum class FileSystem : std::uint32_t {
+  btrfs = 0x9123683e,
+  ext4 = 0xef53,
+  ramfs = 0x858458f6,
+  tmpfs = 0x01021994,
+  xfs = 0x58465342,
+};
+
+inline bool lies_on(int fd, std::initializer_list<FileSystem> kinds) {
+  struct statfs system{};
+  if (::fstatfs(fd, &system) != 0) return false;
+  return std::find(kinds.begin(), kinds.end(), static_cast<FileSystem>(system.f_type)) !=
+         kinds.end();
+}
+
+/// Whether a mapping is known to keep the file's lock once its descriptor is closed. On overlayfs,
+/// for one, the mapping is of the file beneath, and the lock ends.
+inline bool mapping_keeps_lock(int fd) {
+  return lies_on(fd, {FileSystem::ext4, FileSystem::xfs, FileSystem::btrfs, FileSystem::tmpfs});
+}
+
 /// On tmpfs, ramfs, or a RAM disk.
 inline bool lies_in_memory(int fd) {
-  constexpr std::uint32_t tmpfs = 0x01021994;
-  constexpr std::uint32_t ramfs = 0x858458f6;
-  struct statfs system{};
+  if (lies_on(fd, {FileSystem::tmpfs, FileSystem::ramfs})) return true;
   struct stat file{};
-  if (::fstatfs(fd, &system) != 0 || ::fstat(fd, &file) != 0) return false;
-  const auto type = static_cast<std::uint32_t>(system.f_type);
+  if (::fstat(fd, &file) != 0) return false;
   std::error_code no_device;
   const std::string device =
       std::filesystem::read_symlink(
           concat("/sys/dev/block/", major(file.st_dev), ':', minor(file.st_dev)), no_device)
           .filename();
-  return type == tmpfs || type == ramfs || device.starts_with("zram") || device.starts_with("ram");
+  return device.starts_with("zram") || device.starts_with("ram");
 }
 
 /// Whether O_DIRECT would be accepted and then ignored, as for ext4's `data=journal` or for what

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include <spillway/io/detail/stream_copy.hpp>
 #include <spillway/io/detail/transfer_ring.hpp>
 
 namespace spillway::detail {
