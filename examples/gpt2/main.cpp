@@ -60,7 +60,7 @@ void add_train(CLI::App& program, gpt2::TrainOptions& to) {
   path("--save", to.save, "keeps two checkpoints in PATH/state, and writes PATH/model at the end");
   number("--save-every", to.save_every, 1U, "steps between checkpoints (100)");
   path("--resume", to.resume,
-       "goes on from the newest checkpoint in PATH/state, with its settings");
+       "goes on from a checkpoint, or the newest in PATH/state, with its settings");
   app.add_option("--sweep", to.sweep, "when the optimizer runs; it changes no result")
       ->check(CLI::IsMember({"overlapped", "after", "alternating"}));
   app.add_flag("--on-demand", to.on_demand, "turns prefetching off");

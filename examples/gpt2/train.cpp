@@ -97,11 +97,20 @@ Corpus corpus_from(const TrainOptions& flags, const Config& config) {
   return corpus;
 }
 
+/// --resume names a run, or one of its checkpoints, as the error about a damaged one advises.
+fs::path resumed_state(const TrainOptions& flags) {
+  const fs::path path = flags.resume;
+  std::error_code absent;
+  return fs::exists(path / "manifest.json", absent) && !fs::exists(path / "state", absent)
+             ? path
+             : path / "state";
+}
+
 /// Gives each setting that has no flag the value that the resumed run had.
 TrainOptions with_saved_settings(TrainOptions flags) {
   if (flags.resume.empty()) return flags;
   std::istringstream saved(
-      spillway::read_training_state(fs::path(flags.resume) / "state").metadata["settings"]);
+      spillway::read_training_state(resumed_state(flags)).metadata["settings"]);
   for (std::string name, value; saved >> name >> value;) {
     if (name == "--batch" && !flags.batch && flags.batches.empty()) flags.batch = std::stoi(value);
     if (name == "--tokens" && !flags.tokens && flags.batches.empty())
@@ -132,6 +141,7 @@ class Training {
     for (const fs::path run : {flags.resume, flags.save}) {
       if (!run.empty()) inputs.insert(inputs.end(), {run / "state", run / "model"});
     }
+    if (!flags.resume.empty()) inputs.push_back(resumed_state(flags));
     const spillway::SafetensorsListing listing = attach_model(store_, config_, flags, inputs);
     const std::map<TensorId, TensorId> narrow = widen_model(store_, listing, config_.tied);
     trainer_.emplace(store_, optimizer_, config_,
@@ -220,7 +230,7 @@ class Training {
   }
 
   void resume() {
-    const fs::path dir = fs::path(flags_.resume) / "state";
+    const fs::path dir = resumed_state(flags_);
     spillway::TrainingState state = spillway::load_sharded(ranks_, store_, dir, optimizer_);
     const std::string& position = state.metadata["position"];
     if (std::from_chars(position.data(), position.data() + position.size(), position_).ec !=
@@ -254,7 +264,8 @@ class Training {
 
   bool saves_where_it_resumes() const {
     std::error_code not_there;
-    return fs::equivalent(flags_.save, flags_.resume, not_there);
+    return !flags_.resume.empty() &&
+           fs::equivalent(saved("state"), resumed_state(flags_), not_there);
   }
 
   /// Before any step, so that a folder which cannot be written costs no work.

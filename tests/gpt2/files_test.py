@@ -88,7 +88,9 @@ class Files(unittest.TestCase):
         flags = "--model", TINY, "--budget", "16MiB", "--batches", TINY / "batches.json"
         words = PROGRAM, "train", *flags, "--steps", "1", "--timeline", self.dir / "timeline"
         for closing, status in ("2>&-", 0), (">&-", 1):
-            done = subprocess.run(["sh", "-c", f'"$@" {closing}', "sh", *words], capture_output=True)
+            done = subprocess.run(
+                ["sh", "-c", f'"$@" {closing}', "sh", *words], capture_output=True
+            )
             self.assertEqual(done.returncode, status)
             self.assertTrue(json.loads((self.dir / "timeline").read_text()))
 

@@ -193,7 +193,9 @@ class Train(unittest.TestCase):
         self.train(steps=3, save=self.dir / "cut", save_every=2)
         os.truncate(self.dir / "cut/state/checkpoint-000002/manifest.json", 500)
         self.refused("checkpoint-000001", resume=self.dir / "cut")
+        older = self.train(resume=self.dir / "cut/state/checkpoint-000001")["losses"]
         shutil.rmtree(self.dir / "cut/state/checkpoint-000002")
+        self.assertEqual(self.train(resume=self.dir / "cut")["losses"], older)
         self.check_resumes_exactly(4)
 
     def test_a_resume_keeps_the_saved_settings_unless_a_flag_overrides_one(self):
