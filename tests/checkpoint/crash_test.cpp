@@ -64,7 +64,7 @@ TEST_CASE("a save syncs its files and folders before and after it renames") {
   Versioned model;
   model.save(dir.path() / "state", 1);
   CHECK(commits_of([&] { model.save(dir.path() / "state", 2, 1); }) ==
-        std::vector<std::string>{"sync " + std::string(shard), "sync manifest.json",
+        std::vector<std::string>{"sync " + std::string(shard_file), "sync manifest.json",
                                  "sync .checkpoint-partial", "rename checkpoint-000002",
                                  "sync state", "rename .checkpoint-retired"});
 }

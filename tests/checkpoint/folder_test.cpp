@@ -49,7 +49,7 @@ void check_both_refuse(Errc code, const fs::path& path, const Words&... words) {
 
 TEST_CASE("boxes are not attached as if they were tensors") {
   const TempDir dir;
-  const fs::path first = dir.write(shard, file_of("w", "ab", 0));
+  const fs::path first = dir.write(shard_file, file_of("w", "ab", 0));
   const fs::path second =
       dir.write("shard-00002-model-00001-of-00001.safetensors", file_of("w", "c", 2));
   CHECK(loaded(dir.path()) == "abc");
@@ -65,7 +65,7 @@ TEST_CASE("boxes are not attached as if they were tensors") {
 TEST_CASE("PyTorch's folder needs no manifest, though it is called a checkpoint") {
   const TempDir dir;
   const fs::path folder = GENERATE("checkpoint-0", "checkpoint-0500", "checkpoint-100000");
-  dir.write(folder / shard, file_of("w", "abc", 0));
+  dir.write(folder / shard_file, file_of("w", "abc", 0));
   CHECK(loaded(dir.path() / folder) == "abc");
 }
 
@@ -176,7 +176,7 @@ TEST_CASE("a checkpoint's folder attaches, and so does its series") {
   Versioned().save(dir.path(), 1);
   const fs::path newest = Versioned().save(dir.path(), 2);
   for (const fs::path& path : {dir.path(), newest})
-    CHECK(list_safetensors(path).files.at(0).path == newest / shard);
+    CHECK(list_safetensors(path).files.at(0).path == newest / shard_file);
 }
 
 TEST_CASE("more shards load than descriptors may be open") {

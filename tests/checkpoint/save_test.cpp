@@ -117,7 +117,7 @@ TEST_CASE("a resumed run has the bits of one that never stopped") {
       optimizer.finish_step();
     }
     const TrainingState state{.step = last_step, .generator = random.state()};
-    return contents(save_checkpoint(store, dir.path() / save, optimizer, state) / shard);
+    return contents(save_checkpoint(store, dir.path() / save, optimizer, state) / shard_file);
   };
   const std::string straight = run(6, nullptr, "straight");
   for (const std::uint64_t stop : {0U, 3U}) {
@@ -176,10 +176,10 @@ TEST_CASE("a bit flipped anywhere in a checkpoint is found before anything chang
   Versioned model;
   const fs::path checkpoint = model.save(dir.path(), 1);
   model.become(2);
-  for (const char* name : {shard, "manifest.json"}) {
+  for (const char* name : {shard_file, "manifest.json"}) {
     const std::string whole = contents(checkpoint / name);
     std::fstream file(checkpoint / name, std::ios::in | std::ios::out | std::ios::binary);
-    for (std::size_t at = 0; at < whole.size(); at += name == shard ? 1 : 3) {
+    for (std::size_t at = 0; at < whole.size(); at += name == shard_file ? 1 : 3) {
       const auto offset = static_cast<std::streamoff>(at);
       file.seekp(offset).put(static_cast<char>(whole[at] ^ (1 << at % 8))).flush();
       const auto error = error_of([&] { return model.load(checkpoint); });
@@ -191,9 +191,9 @@ TEST_CASE("a bit flipped anywhere in a checkpoint is found before anything chang
   }
   CHECK(model.is(2));
 
-  std::string bytes = contents(checkpoint / shard);
+  std::string bytes = contents(checkpoint / shard_file);
   bytes.back() ^= 1;
-  dir.write("checkpoint-000001/" + std::string(shard), bytes);
+  dir.write("checkpoint-000001/" + std::string(shard_file), bytes);
   check_error(Errc::corrupt, [&] { model.load(dir.path()); }, "'mask'", "checkpoint-000001");
 }
 
@@ -212,7 +212,7 @@ TEST_CASE("a stored checkpoint of each version loads, and the last is what a sav
   const TempDir dir;
   const fs::path fresh = Versioned().save(dir.path(), 3);
   if (const char* to = std::getenv("SPILLWAY_STORE_CHECKPOINT")) fs::copy(fresh, to);
-  for (const char* name : {shard, "manifest.json"}) {
+  for (const char* name : {shard_file, "manifest.json"}) {
     CHECK(contents(fresh / name) == contents(stored / "version-2" / name));
   }
 }

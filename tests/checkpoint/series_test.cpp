@@ -49,9 +49,9 @@ TEST_CASE("a damaged newest checkpoint is an error that names the one before") {
   const fs::path newest = model.save(dir.path(), 2);
   const int damage = GENERATE(0, 1, 2, 3, 4, 5);
   CAPTURE(damage);
-  if (damage == 0) fs::resize_file(newest / shard, 100);
+  if (damage == 0) fs::resize_file(newest / shard_file, 100);
   if (damage == 1 || damage == 5) fs::remove(newest / "manifest.json");
-  if (damage == 2 || damage == 5) fs::remove(newest / shard);
+  if (damage == 2 || damage == 5) fs::remove(newest / shard_file);
   if (damage == 3) fs::resize_file(newest / "manifest.json", 300);
   if (damage == 4) fs::resize_file(newest / "manifest.json", 0);
   model.become(3);
@@ -95,12 +95,12 @@ TEST_CASE("our shards do not load without their manifest") {
       [&] { load_sharded(SingleProcess(), model.store, lost, parts, {.subset = true}); },
       "manifest.json is missing");
   check_error(Errc::corrupt, [&] { list_safetensors(lost); }, "manifest.json is missing");
-  CHECK(list_safetensors(lost / shard).tensors.size() >= 5);
+  CHECK(list_safetensors(lost / shard_file).tensors.size() >= 5);
 }
 
 TEST_CASE("a manifest of brackets is refused in little memory") {
   const TempDir dir;
-  dir.write("manifest.json", std::string(10'000'000, GENERATE('[', '{', '\n')));
+  dir.write("manifest.json", std::string(10_MiB, GENERATE('[', '{', '\n')));
   isolated("", [&] {
     Versioned model;
     const std::size_t before = peak_resident_bytes();
@@ -140,7 +140,7 @@ TEST_CASE("each save has a new name, creates its files anew, and locks a regular
   const WatchedCalls watched([&](const SystemCall& call) {
     if (call.name == "mkdir") CHECK(folders.insert(call.path).second);
     if (call.name == "lock") CHECK((++locks, fs::is_regular_file(call.path)));
-    if (call.name == "open" && call.path.filename() == shard && (call.flags & O_CREAT) != 0) {
+    if (call.name == "open" && call.path.filename() == shard_file && (call.flags & O_CREAT) != 0) {
       CHECK((call.flags & O_EXCL) != 0);
     }
     // SMB refuses to rename a folder whose files are open.

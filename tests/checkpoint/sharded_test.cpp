@@ -185,7 +185,7 @@ TEST_CASE("Each rank resumes with its own state", "[ranks]") {
   const auto part_on = [](const World& comm) {
     return counting(DeviceMesh(comm, {comm.size()}), {9}, {Shard{0}}, 0);
   };
-  const auto seed = static_cast<std::uint64_t>(100 + world().rank());
+  const std::uint64_t seed = 100 + static_cast<std::uint64_t>(world().rank());
   const TrainingState state{.step = 5, .generator = {seed, 1}};
   const Distributed w = part_on(world());
   save_sharded(world(), dir.path(), {part_of("w", w)}, state);

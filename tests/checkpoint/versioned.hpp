@@ -10,7 +10,7 @@ namespace spillway::test {
 
 namespace fs = std::filesystem;
 
-inline constexpr const char* shard = "shard-00001-model-00001-of-00001.safetensors";
+inline constexpr const char* shard_file = "shard-00001-model-00001-of-00001.safetensors";
 
 inline std::string contents(const fs::path& path) {
   std::ifstream in(path, std::ios::binary);

@@ -15,5 +15,5 @@ int main() {  // NOLINT(bugprone-exception-escape)
   const bool built_in = backend.info().fallback.find("not built in") == std::string::npos;
   std::printf("%d.%d.%d %s liburing, %016jx\n", SPILLWAY_VERSION_MAJOR, SPILLWAY_VERSION_MINOR,
               SPILLWAY_VERSION_PATCH, built_in ? "with" : "without",
-              std::uintmax_t{spillway::detail::checksum({})});
+              std::uintmax_t{spillway::detail::checksum("")});
 }

@@ -190,7 +190,7 @@ TEST_CASE("a malformed JSON trace is refused by field") {
   refused("[]", "the document", "an object");
   refused(std::string("\xFF\xFE{\0", 4), "UTF-16");
   refused(small_trace + std::string("\0 and more", 10), "is zero");
-  refused(std::string(100'000'001, ' '), "limit of 100000000 bytes");
+  refused(std::string(detail::max_document_bytes + 1, ' '), "limit of 100000000 bytes");
   std::string empty_objects;
   while (empty_objects.size() < 4'000'000) empty_objects += "{},";
   refused(R"({"ops": [)" + empty_objects, "ops[0].name is missing");

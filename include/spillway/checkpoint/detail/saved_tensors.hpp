@@ -158,8 +158,11 @@ class SavedTensors {
       const SafetensorsEntry& model = *first->entry;
       end = std::find_if(first, boxes_.end(),
                          [&](const SavedBox& box) { return box.entry->name != model.name; });
-      const auto full = std::stable_partition(
-          first, end, [](const SavedBox& box) { return box.entry->size_bytes() != 0; });
+      const auto is_empty = [](const SavedBox& box) { return box.entry->size_bytes() == 0; };
+      std::sort(first, end, [&](const SavedBox& a, const SavedBox& b) {
+        return std::pair(is_empty(a), a.entry->file) < std::pair(is_empty(b), b.entry->file);
+      });
+      const auto full = std::find_if(first, end, is_empty);
       SavedTensor tensor{model.name, model.dtype, origin_of(model.shape), {first, full}};
       for (auto box = first; box != end; ++box) {
         const SafetensorsEntry& entry = *box->entry;
