@@ -32,11 +32,11 @@ def run_json(*command, **options):
     return json.loads(text if text.startswith("{\n") else text.splitlines()[-1])
 
 
-def fio_gbps(path, mode, size, *more):
+def fio_gbps(path, mode, size):
     """The speed of one sequential pass, at fio's best settings here."""
     options = "--ioengine=io_uring --direct=1 --bs=2m --iodepth=16 --fixedbufs --output-format=json"
     command = ["fio", "--name=pass", f"--filename={path}", f"--rw={mode}", f"--size={size}"]
-    command += ["--readonly", *more] if mode == "read" else more
+    command += ["--readonly"] if mode == "read" else []
     return run_json(*command, *options.split(), env=HUGE_PAGES)["jobs"][0][mode]["bw_bytes"] / 1e9
 
 

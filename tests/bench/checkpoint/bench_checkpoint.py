@@ -21,8 +21,13 @@ CASES = {
 def fio(folder):
     path = folder / "fio.bin"
     try:
-        # A save ends when its bytes are durable. A write to swap does not wait for that.
-        durable = h.fio_gbps(path, "write", TOTAL, "--end_fsync=1")
+        # A save ends when its bytes are durable, and a write to swap does not. fio's own figure
+        # leaves out the time of its `end_fsync`.
+        seconds = TOTAL / 1e9 / h.fio_gbps(path, "write", TOTAL)
+        with path.open() as file:
+            start = time.perf_counter()
+            os.fsync(file.fileno())
+            durable = TOTAL / 1e9 / (seconds + time.perf_counter() - start)
         return {"sync": durable} | {
             mode: h.fio_gbps(path, mode, TOTAL) for mode in ("read", "write")
         }
