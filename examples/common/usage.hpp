@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace cli {
@@ -25,6 +26,36 @@ inline void check_output(const std::string& flag, const std::string& path,
     for (const std::filesystem::path& input : inputs) {
       if (!std::filesystem::equivalent(at, input, absent)) continue;
       throw UsageError(flag + ": writing '" + path + "' would replace an input; use another name");
+    }
+  }
+}
+
+/// Where writing to `path` would make a file, even through a link to one that is not there yet.
+inline std::filesystem::path destination(std::filesystem::path path) {
+  std::error_code absent;
+  for (int links = 0; links < 40 && std::filesystem::is_symlink(path, absent); ++links) {
+    path = path.parent_path() / std::filesystem::read_symlink(path, absent);
+  }
+  return std::filesystem::weakly_canonical(std::filesystem::absolute(path, absent), absent);
+}
+
+/// Refuses two outputs that are one file, or one that is the file behind standard output. Each is a
+/// flag and its path, which is empty if it was not given.
+inline void check_outputs_differ(std::vector<std::pair<std::string, std::string>> outputs) {
+  std::erase_if(outputs, [](const auto& output) { return output.second.empty(); });
+  outputs.emplace_back("standard output", "/dev/stdout");
+  for (auto one = outputs.begin(); one != outputs.end(); ++one) {
+    const auto& [flag, path] = *one;
+    for (auto other = one + 1; other != outputs.end(); ++other) {
+      std::error_code absent;
+      const bool same =
+          std::filesystem::exists(path, absent)
+              ? std::filesystem::is_regular_file(path, absent) &&
+                    std::filesystem::equivalent(path, other->second, absent)
+              : !destination(path).empty() && destination(path) == destination(other->second);
+      if (!same) continue;
+      throw UsageError(flag + " and " + other->first + " both go to '" + path +
+                       "'; give each a file of its own");
     }
   }
 }

@@ -28,6 +28,7 @@ class Generation {
     std::vector<std::filesystem::path> inputs;
     attach_model(store_, config_, flags, inputs);
     cli::check_output("--logits", flags.logits, inputs);
+    cli::check_outputs_differ({{"--timeline", flags.timeline}, {"--logits", flags.logits}});
   }
 
   void run() {

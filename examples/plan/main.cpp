@@ -81,11 +81,13 @@ void write_file(const std::string& path, std::string_view text) {
 
 void run(const Flags& flags) {
   const std::string& path = flags.trace;
-  cli::check_output("--timeline", flags.timeline, {path});
-  cli::check_output("--report", flags.report, {path});
+  const std::string input = path == "-" ? "/dev/stdin" : path;
+  cli::check_output("--timeline", flags.timeline, {input});
+  cli::check_output("--report", flags.report, {input});
+  cli::check_outputs_differ({{"--timeline", flags.timeline}, {"--report", flags.report}});
   const Strategy strategy = parse_strategy(flags.strategy);
   const Trace trace = read_trace(path);
-  if (trace.link.empty()) {
+  if (trace.link.empty() && trace.write_link.empty()) {
     throw std::runtime_error(path +
                              ": link is missing; it must list two or more [bytes, seconds] points");
   }

@@ -66,7 +66,7 @@ struct FakeRoot : test::TempDir {
   void v2(const std::string& folder, std::size_t limit, std::size_t used, std::size_t cache) const {
     write(folder + "/memory.max", limit == unlimited ? "max\n" : detail::concat(limit, '\n'));
     write(folder + "/memory.current", detail::concat(used, '\n'));
-    write(folder + "/memory.stat", detail::concat("anon 1\nactive_file 2\ninactive_file ", cache));
+    write(folder + "/memory.stat", detail::concat("anon 1\nactive_file 0\ninactive_file ", cache));
   }
   void v1(const std::string& folder, std::size_t limit, std::size_t used, std::size_t cache) const {
     write(folder + "/memory.limit_in_bytes",
@@ -108,7 +108,11 @@ TEST_CASE("the launcher's variables choose the device") {
   CHECK(acc.current_device() == 3);
   CHECK(acc.device_count() == 12);
   CHECK(acc.device() == Device{});
-  for (const char* bad : {"-1", "two", "1.5", "99999999999"}) {
+  rank.set("-1");
+  size.set("-1");
+  CHECK(acc.current_device() == 0);
+  CHECK(acc.device_count() == detail::numa_node_count());
+  for (const char* bad : {"-", "-1x", "two", "1.5", "99999999999"}) {
     rank.set(bad);
     check_error(Errc::invalid_argument, [&] { acc.current_device(); }, "LOCAL_RANK", bad);
   }
@@ -185,6 +189,13 @@ TEST_CASE("cgroup v2 limits") {
   root.v2("sys/fs/cgroup/pod/job", 512_MiB, 400_MiB, 300_MiB);
 
   SECTION("reclaimable memory is available") { root.expect(512_MiB, 412_MiB); }
+  SECTION("a file that was read again is still cache, and tmpfs is not") {
+    root.v2("sys/fs/cgroup/pod/job", 128_MiB, 112_MiB, 0);
+    root.write("sys/fs/cgroup/pod/job/memory.stat",
+               detail::concat("file ", 104_MiB, "\nshmem ", 8_MiB, "\ninactive_file ", 1_MiB,
+                              "\nactive_file ", 95_MiB, "\nslab_reclaimable ", 3_MiB));
+    root.expect(128_MiB, 115_MiB);
+  }
   SECTION("a parent that siblings have filled") {
     root.v2("sys/fs/cgroup/pod", 1_GiB, 1000_MiB, 0);
     root.expect(512_MiB, 24_MiB);
@@ -243,6 +254,8 @@ TEST_CASE("cgroup v1 limits") {
     root.expect(512_MiB, 412_MiB);
     root.write("mine/memory.stat", "hierarchical_memory_limit 268435456\n");
     root.expect(256_MiB, 156_MiB);
+    root.write("mine/memory.stat", detail::concat("active_file 1\ntotal_active_file ", 96_MiB));
+    root.expect(512_MiB, 508_MiB);
   }
 }
 

@@ -10,6 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 
 MIB = 1 << 20
+MPIRUN = "mpirun", "--oversubscribe", "--allow-run-as-root"
 # Peers get huge pages too.
 HUGE_PAGES = {**os.environ, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 

@@ -1,5 +1,6 @@
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
@@ -30,7 +31,17 @@ std::shared_ptr<std::byte> map_pages(std::size_t bytes) {
   return {static_cast<std::byte*>(pages), [bytes](std::byte* start) { ::munmap(start, bytes); }};
 }
 
+std::atomic<std::size_t> receives_posted = 0;
+
 }  // namespace
+
+// MPI's profiling interface.
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int MPI_Irecv(void* data, int count, MPI_Datatype type, int source, int tag,
+                         MPI_Comm comm, MPI_Request* request) {
+  ++receives_posted;
+  return PMPI_Irecv(data, count, type, source, tag, comm, request);
+}
 
 TEST_CASE("MpiComm needs MPI to be running") {
   if (detail::mpi_is_running()) return report_skip("MpiComm before MPI_Init: MPI has started");
@@ -81,6 +92,43 @@ TEST_CASE("MpiComm adds in rank order, and rounds 16-bit floats once", "[ranks]"
   std::vector half{detail::F16::from(60000)};
   comm->wait(comm->all_reduce({bytes_of(half), DType::f16, ReduceOp::avg}));
   CHECK(half[0].to_float() == 60000);
+}
+
+TEST_CASE("However long the queue, only so many collectives are open", "[ranks]") {
+  const auto comm = first_ranks(2);
+  if (!comm) return;
+  const std::array<std::size_t, 2> parts{sizeof(int), 0};
+  std::vector<std::size_t> posted;
+  for (const std::size_t count : {200U, 1600U}) {
+    std::vector<int> sent(count);
+    std::iota(sent.begin(), sent.end(), 1);
+    std::vector<int> values = comm->rank() == 0 ? sent : std::vector<int>(count);
+    receives_posted = 0;
+    CommTicket last;
+    for (int& value : values) {
+      const GatherBuffer buffer{std::as_writable_bytes(std::span(&value, 1)), parts};
+      last = comm->all_gather({.buffers = {&buffer, 1}});
+    }
+    posted.push_back(receives_posted);
+    comm->wait(last);
+    CHECK(values == sent);
+  }
+  CHECK(posted[0] > 0);
+  CHECK(posted[1] == posted[0]);
+}
+
+TEST_CASE("A long gather with no owner lands at any alignment", "[ranks]") {
+  const auto comm = first_ranks(2);
+  if (!comm) return;
+  const std::array<std::size_t, 2> parts{1_MiB + 13, 1_MiB + 256_KiB + 3};
+  const std::vector<std::byte> whole = random_bytes(parts[0] + parts[1], 1);
+  std::vector<std::byte> data = whole;
+  const std::span bytes(data);
+  const std::span other = comm->rank() == 0 ? bytes.last(parts[1]) : bytes.first(parts[0]);
+  std::fill(other.begin(), other.end(), std::byte{});
+  const GatherBuffer buffer{data, parts};
+  comm->wait(comm->all_gather({.buffers = {&buffer, 1}}));
+  CHECK(same_bytes(data, whole));
 }
 
 TEST_CASE("MpiComm moves more than 2 GiB in one call", "[ranks][large]") {

@@ -43,6 +43,7 @@ class CommunicatorSuite {
       suite.sums_do_not_depend_on_cuts(seed);
     }
     suite.reduces_every_type();
+    suite.reduces_booleans();
     suite.keeps_order();
     suite.splits(one_order);
     suite.refuses_bad_requests();
@@ -205,6 +206,15 @@ class CommunicatorSuite {
     }
   }
 
+  void reduces_booleans() const {
+    for (const ReduceOp op : {ReduceOp::max, ReduceOp::min}) {
+      std::vector<std::uint8_t> truths{0, rank_ == 0, rank_ + 1 == size_, 1};
+      comm_.wait(comm_.all_reduce({bytes_of(truths), DType::boolean, op, "", owner_}));
+      const std::uint8_t some = op == ReduceOp::max || size_ == 1;
+      CHECK(truths == std::vector<std::uint8_t>{0, some, some, 1});
+    }
+  }
+
   void keeps_order() const {
     const Sizes parts(size_, 300 * sizeof(std::int32_t));
     std::vector<std::int32_t> ones(300 * size_, 1);
@@ -265,6 +275,13 @@ class CommunicatorSuite {
     refused([&] { return comm_.all_reduce({data, DType::f64}); }, "whole elements of f64");
     refused([&] { return comm_.all_reduce({data, DType::f4}); }, "no arithmetic");
     refused([&] { return comm_.all_reduce({data, DType::i32, ReduceOp::avg}); }, "no avg");
+    refused([&] { return comm_.all_reduce({data, DType::boolean}); }, "max for OR");
+    const auto own = input.subspan(8 * rank_, 8);
+    refused(
+        [&] {
+          return comm_.reduce_scatter({input, own, parts, DType::boolean, ReduceOp::max, true});
+        },
+        "no sum");
     refused([&] { return comm_.broadcast({data, comm_.size()}); }, "no rank");
     refused([&] { return comm_.all_to_all({}); }, "one for each rank");
     refused([&] { return comm_.world_rank(-1); }, "no rank -1");

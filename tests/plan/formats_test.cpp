@@ -137,10 +137,55 @@ TEST_CASE("least squares recovers a link from noisy samples") {
   }
   CHECK(std::abs(model.seconds({9000, Direction::write}) - 19) < 1e-6);
 
-  const std::vector<LinkPoint> falling{{1000, 2}, {2000, 1}};
-  CHECK(std::abs(FittedLink(falling).seconds({1_GiB}) - 1.2) < 1e-9);
   const std::vector<LinkPoint> one_size{{1000, 2}, {1000, 1}};
   check_error(Errc::invalid_argument, [&] { FittedLink{one_size}; }, "two or more sizes");
+}
+
+TEST_CASE("noise in a link's last points does not make long transfers free") {
+  const auto about_half = [](double seconds) { return seconds > 0.45 && seconds < 0.65; };
+  for (const double last : {8e-3, 9e-3, 9.1e-3}) {
+    for (const double first : {0.6e-3, 2.25e-3}) {
+      const std::vector<LinkPoint> points{{1_MiB, first}, {4_MiB, 9e-3}, {16_MiB, last}};
+      CHECK(about_half(InterpolatedLink(points).seconds({1_GiB})));
+    }
+  }
+  const std::vector<LinkPoint> falling{{4_MiB, 9e-3}, {16_MiB, 8e-3}};
+  CHECK(about_half(InterpolatedLink(falling).seconds({1_GiB})));
+  CHECK(about_half(LatencyBandwidth(falling).seconds({1_GiB})));
+  CHECK(about_half(FittedLink(falling).seconds({1_GiB})));
+
+  for (const double seconds : {0.0, 2.0}) {  // A link with only latency is not noise.
+    const std::vector<LinkPoint> flat{{1_KiB, seconds}, {1_MiB, seconds}};
+    CHECK(InterpolatedLink(flat).seconds({1_GiB}) == seconds);
+    CHECK(LatencyBandwidth(flat).seconds({1_GiB}) == seconds);
+    CHECK(FittedLink(flat).seconds({1_GiB}) == seconds);
+  }
+}
+
+TEST_CASE("no one sample decides a link's speed") {
+  const auto truth = [](std::uint64_t bytes) { return 20e-6 + static_cast<double>(bytes) / 2e9; };
+  const auto is_right = [&](const auto& model) {
+    return std::abs(model.seconds({1_GiB}) / truth(1_GiB) - 1) < 0.15;
+  };
+  std::vector<LinkPoint> sane;
+  for (std::uint64_t bytes = 4_KiB; bytes <= 16_MiB; bytes *= 4) {
+    sane.push_back({bytes, truth(bytes) * (sane.size() % 2 == 0 ? 1.02 : 0.98)});
+  }
+  for (std::size_t odd = 0; odd < sane.size(); ++odd) {
+    for (const double factor : {0.0, 1e-6, 0.01, 0.1}) {
+      INFO("point " << odd << " times " << factor);
+      std::vector<LinkPoint> points = sane;
+      points[odd].seconds *= factor;
+      CHECK(is_right(LatencyBandwidth(points)));
+      CHECK(is_right(FittedLink(points)));
+      CHECK(is_right(InterpolatedLink(points)));
+    }
+  }
+  for (const double seconds : {0.0, 1e-9}) {
+    const std::vector<LinkPoint> two{{4096, seconds}, sane.back()};
+    CHECK(is_right(LatencyBandwidth(two)));
+    CHECK(is_right(FittedLink(two)));
+  }
 }
 
 TEST_CASE("calibration takes medians, and so ignores a slow transfer") {
@@ -180,6 +225,26 @@ TEST_CASE("a trace is read from JSON as people save it") {
     CHECK(to_json(trace_from_json(text)) == to_json(trace));
   }
   CHECK(trace_from_json(changed("300", "4e9")).budget_bytes == 4'000'000'000);
+}
+
+TEST_CASE("a misspelt list of tensors is refused, and other unknown fields are not") {
+  const auto with = [](const std::string& field) { return changed("[1]", "[1], " + field); };
+  for (const char* field : {R"("writes": [0])", R"("writes": [1.0, 0], "shape": [8, 8])"}) {
+    check_error(
+        Errc::bad_format, [&] { trace_from_json(with(field)); }, "ops[1] has 'writes'", "updates");
+  }
+  for (const char* field :
+       {R"("shape": [768, 1])", R"("tags": [0, "a"])", R"("none": [])", R"("layer": 0)",
+        R"("times": [0.5])", R"("dims": [-1, 0])", R"("shapes": [[1]])", R"("args": {"x": [0]})"}) {
+    CHECK(to_json(trace_from_json(with(field))) == to_json(trace_from_json(small_trace)));
+  }
+  const auto plan = [](const std::string& field) {
+    return plan_from_json(R"({"format": "spillway-plan/1", "resident": [], "actions": [{)" + field +
+                          R"(, "before_op": 0}]})");
+  };
+  check_error(Errc::bad_format, [&] { plan(R"("writes": [3])"); }, "actions[0] has 'writes'");
+  check_error(Errc::bad_format, [&] { plan(R"("fetches": [[3], [4]])"); }, "'fetches'");
+  CHECK(plan(R"("why": ["late"])").actions().size() == 1);
 }
 
 TEST_CASE("a malformed JSON trace is refused by field") {

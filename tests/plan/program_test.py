@@ -108,6 +108,25 @@ class CommandLine(unittest.TestCase):
         self.assertEqual(run("-", "--report", self.folder / "r.html", text=empty).returncode, 0)
         self.assertNotIn("nan", (self.folder / "r.html").read_text(encoding="utf-8"))
 
+    def test_outputs_that_are_one_file_are_refused(self):
+        out, link = self.folder / "o", self.folder / "link"
+        link.symlink_to("o")
+        for other in (out, f"{self.folder}/./o", link):
+            self.assert_refused(run(self.trace, "--timeline", out, "--report", other), 2, "both")
+        self.assertFalse(out.exists())
+        with out.open("w") as plan, self.trace.open() as trace:
+            for words in ([self.trace, "--report", link], ["-", "--report", self.trace]):
+                streams = {"stdin": trace, "stdout": plan, "stderr": subprocess.DEVNULL}
+                done = subprocess.run([PROGRAM, *words], check=False, **streams)
+                self.assertEqual(done.returncode, 2)
+        self.assertEqual(json.loads(self.trace.read_text()), SMALL)
+        dropped = run(self.trace, "--timeline", os.devnull, "--report", os.devnull)
+        self.assertEqual(dropped.returncode, 0)
+
+    def test_a_write_link_alone_is_used(self):
+        half = json.dumps({**SMALL, "link": None, "write_link": SMALL["link"]})
+        self.assertEqual(json.loads(run("-", text=half).stdout)["step_seconds"], 4)
+
     def test_mistakes_are_named(self):
         self.assert_refused(run(self.trace, "--budget", 299), 1, "op 1 ('g')", "300 bytes")
         self.assert_refused(run(self.trace, "--budget", "lots"), 2, "'lots'")

@@ -4,6 +4,7 @@
 #include <limits>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <spillway/plan/prefetch_scheduler.hpp>
@@ -101,20 +102,29 @@ TEST_CASE("a straight line is fitted to link points") {
 
   // Noise can make the larger transfer quicker, or the latency negative.
   const std::vector<LinkPoint> falling{{1000, 2}, {2000, 1}};
-  CHECK(near(LatencyBandwidth(falling).seconds({1'000'000}), 1.2));
+  CHECK(near(LatencyBandwidth(falling).seconds({1'000'000}), 500.3));
   const std::vector<LinkPoint> steep{{1000, 1}, {2000, 4}};
   CHECK(near(LatencyBandwidth(steep).seconds({1000}), 1.2));
   check_error(Errc::invalid_argument, [] { LatencyBandwidth(LinkSpeed{0, 0}); }, "bandwidth");
 }
 
-TEST_CASE("measurements are interpolated and extended, never below zero") {
+TEST_CASE("measurements are interpolated and extended, never to no time") {
   const std::vector<LinkPoint> points{{100, 1}, {200, 3}, {400, 4}};
   const InterpolatedLink model(points);
   CHECK(near(model.seconds({150}), 2));
   CHECK(near(model.seconds({300, Direction::write}), 3.5));
   CHECK(near(model.seconds({800}), 6));
-  CHECK(near(model.seconds({75}), 0.5));
-  CHECK(model.seconds({10}) == 0);
+  CHECK(near(model.seconds({75}), 0.75));
+  CHECK(near(model.seconds({10}), 0.1));
+}
+
+TEST_CASE("a trace with only a write link is planned with it") {
+  Trace trace = trace_of(2, {{.name = "f", .updates = {0}}, {.name = "g", .updates = {1}}});
+  const double with_both = PrefetchScheduler<>().step_seconds(trace, 100);
+  trace.write_link = std::exchange(trace.link, {});
+  CHECK(near(with_both, 4));
+  CHECK(near(PrefetchScheduler<>().step_seconds(trace, 100), 4));
+  CHECK(near(PrefetchScheduler<InterpolatedLink>().step_seconds(trace, 100), 4));
 }
 
 TEST_CASE("a user's model is a struct with one function") {

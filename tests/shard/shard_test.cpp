@@ -1,3 +1,4 @@
+#include <cstring>
 #include <random>
 #include <vector>
 
@@ -85,6 +86,26 @@ std::vector<float> part_of_arange(const Layout& layout, int rank, float scale) {
   return values;
 }
 
+/// Counts how often its runs are looked at.
+struct CountedRuns : std::vector<IndexRange> {
+  CountedRuns() = default;
+  CountedRuns(std::int64_t count, std::int64_t length, std::int64_t step) {
+    for (std::int64_t i = 0; i < count; ++i) push_back({i * step, i * step + length});
+  }
+  IndexRange operator[](std::size_t index) const {
+    ++looks;
+    return at(index);
+  }
+  mutable std::size_t looks = 0;
+};
+
+template <class T>
+DenseTensor tensor_of(DType dtype, const std::vector<T>& values) {
+  DenseTensor tensor = DenseTensor::allocate(dtype, {values.size()});
+  std::memcpy(tensor.view.data(), values.data(), tensor.view.size_bytes());
+  return tensor;
+}
+
 }  // namespace
 
 TEST_CASE("Fused sections are each cut on their own") {
@@ -149,6 +170,15 @@ TEST_CASE("The first replicas hold each element once") {
     std::sort(held.begin(), held.end());
     CHECK(held == values_of(arange(layout.shape())));
   }
+}
+
+TEST_CASE("Lists of runs are cut and compared in one pass") {
+  const CountedRuns held(1000, 2, 4);
+  const CountedRuns wanted(1000, 1, 2);
+  CHECK((detail::runs_at(held, wanted) == CountedRuns(1000, 1, 4)));
+  CHECK(detail::shared_runs(held, wanted).size() == 500);
+  CHECK(held.looks + wanted.looks <= 8000);
+  CHECK(detail::shared_runs(held, held).size() == 1);
 }
 
 TEST_CASE("Unflattening orders the compute stream after the gather") {
@@ -248,6 +278,130 @@ TEST_CASE("Any layout becomes any other", "[ranks]") {
             part_of_arange(to, mesh->rank(), terms));
     }
   }
+}
+
+TEST_CASE("A StridedShard of many pieces is kept", "[ranks]") {
+  const Mesh* const mesh = mesh_if_possible({2, 2});
+  if (mesh == nullptr) return;
+  const StridedShard strided{0, 8000};
+  const DenseTensor full = arange({32'000, 2});
+  const auto tensor = Distributed::distribute(full.view, *mesh, {strided, Shard{1}}, std::nullopt);
+  for (const Placement& second : {Placement(Replicate{}), Placement(StridedShard{0, 8000})}) {
+    const Distributed moved = tensor.redistribute({strided, second});
+    const std::vector<float> values = values_of(moved.local());
+    const int first_row =
+        mesh->coordinate(0) * 2 + (values.size() == 16'000 ? mesh->coordinate(1) : 0);
+    CHECK(values.front() == static_cast<float>(2 * first_row));
+    CHECK((values_of(moved.full_tensor()) == values_of(full)));
+  }
+}
+
+TEST_CASE("Partials on several mesh dims give the bits of a 1-D mesh", "[ranks]") {
+  const Mesh* const line = mesh_if_possible({4});
+  const Mesh* const square = mesh_if_possible({2, 2});
+  const Mesh* const cube = mesh_if_possible({2, 2, 2});
+  const auto halves = [](const std::vector<float>& values) {
+    std::vector<detail::F16> rounded(values.size());
+    std::transform(values.begin(), values.end(), rounded.begin(), detail::F16::from);
+    return tensor_of(DType::f16, rounded);
+  };
+  const auto same = [](const DenseTensor& a, const DenseTensor& b) {
+    return same_bytes(a.view.bytes(), b.view.bytes());
+  };
+  const auto terms = [&](int rank) {
+    return halves({rank % 2 == 0 ? 60000.0F : -60000.0F, rank < 2 ? 60000.0F : -60000.0F,
+                   rank == 0 ? 2048.0F : 1.0F, rank == 1 ? 2048.0F : 1.0F});
+  };
+  const DenseTensor sum = halves({0, 0, 2051, 2051});
+  if (cube != nullptr) {
+    const DenseTensor own = terms(cube->coordinate(0) * 2 + cube->coordinate(2));
+    const auto tensor =
+        Distributed::from_local(own, *cube, {Partial{}, Replicate{}, Partial{}}, {4});
+    CHECK(same(tensor.full_tensor(), sum));
+    CHECK(same(tensor.redistribute({Shard{0}, Replicate{}, Shard{0}}).full_tensor(), sum));
+  }
+  if (square == nullptr) return;
+  const int rank = square->rank();
+  const auto tensor = Distributed::from_local(terms(rank), *square, {Partial{}, Partial{}}, {4});
+  for (const Placements& to : {Placements{Replicate{}, Replicate{}}, Placements{Shard{0}, Shard{0}},
+                               Placements{Replicate{}, Shard{0}}}) {
+    CHECK(same(tensor.redistribute(to).full_tensor(), sum));
+  }
+  const Partial avg{ReduceOp::avg};
+  CHECK(same(Distributed::from_local(terms(rank), *square, {Partial{}, avg}, {4}).full_tensor(),
+             halves({0, 0, 1025.5F, 1025.5F})));
+
+  std::mt19937 random(static_cast<unsigned>(rank));
+  std::vector<float> floats{rank % 2 == 0 ? 3e38F : -3e38F};
+  while (floats.size() < 50) floats.push_back(std::normal_distribution<float>()(random));
+  const DenseTensor own = tensor_of(DType::f32, floats);
+  CHECK(same(Distributed::from_local(own, *square, {avg, avg}, {50}).full_tensor(),
+             Distributed::from_local(own, *line, {avg}, {50}).full_tensor()));
+}
+
+TEST_CASE("Booleans reduce by OR and AND", "[ranks]") {
+  const Mesh* const mesh = mesh_if_possible({2});
+  if (mesh == nullptr) return;
+  using Truths = std::vector<std::uint8_t>;
+  const auto own =
+      tensor_of(DType::boolean, mesh->rank() == 0 ? Truths{0, 1, 0, 1} : Truths{0, 0, 1, 1});
+  const auto any = Distributed::from_local(own, *mesh, {Partial{ReduceOp::max}}, {4});
+  const auto all = Distributed::from_local(own, *mesh, {Partial{ReduceOp::min}}, {4});
+  CHECK(same_bytes(any.full_tensor().view.bytes(),
+                   tensor_of(DType::boolean, Truths{0, 1, 1, 1}).view.bytes()));
+  CHECK(same_bytes(all.redistribute({Shard{0}}).full_tensor().view.bytes(),
+                   tensor_of(DType::boolean, Truths{0, 0, 0, 1}).view.bytes()));
+}
+
+TEST_CASE("A term of a Partial never passes for a shard", "[ranks]") {
+  const Mesh* const mesh = mesh_if_possible({2, 2});
+  if (mesh == nullptr) return;
+  const DenseTensor term = arange({1}, static_cast<float>(1 + mesh->coordinate(1)));
+  const auto tensor = Distributed::from_local(term, (*mesh)[1], {Partial{}}, {1});
+  const Extensions extensions;
+  check_error(
+      Errc::invalid_argument, [&] { extensions.chunk_tensor(tensor, mesh->comm(0)); }, "Partial");
+  check_error(Errc::invalid_argument, [&] { extensions.shard_metadata(tensor); }, "Partial");
+  check_error(
+      Errc::invalid_argument, [&] { extensions.sharded_tensor_metadata(tensor); }, "Partial");
+  CHECK(values_of(Extensions::chunk_dtensor(tensor, *mesh).full_tensor()) == std::vector{3.0F});
+}
+
+TEST_CASE("What is wrong on one rank reaches the whole mesh", "[ranks]") {
+  const auto group = first_ranks(4);
+  if (!group) return;
+  const bool odd = group->rank() == 0;
+  // Rank 0 alone may know the fault as its own. A rank that hears nothing gets a timeout.
+  const auto all_hear = [&](const char* cause, auto call) {
+    const Mesh mesh(group->split({.timeout_seconds = 60}), {2, 2}, {"dp", "tp"});
+    const auto error = error_of([&] { call(mesh); });
+    group->wait(group->barrier());
+    REQUIRE(error.has_value());
+    INFO(error->what());
+    CHECK((odd || error->code() == Errc::mismatch));
+    CHECK(std::string_view(error->what()).find(cause) != std::string_view::npos);
+  };
+  const auto reduce = [&](DType dtype, Device device, const Placement& second) {
+    return [=](const Mesh& mesh) {
+      const DenseTensor memory = arange({2});
+      const DenseTensor local =
+          odd ? DenseTensor{{memory.view.data(), dtype, {2}, device}} : memory;
+      Distributed::from_local(local, mesh, {Partial{}, Shard{0}}, {4})
+          .redistribute({Replicate{}, second});
+    };
+  };
+  all_hear("i32", reduce(DType::i32, {}, Replicate{}));
+  all_hear("i32", reduce(DType::i32, {}, Shard{0}));
+  all_hear("no arithmetic", reduce(DType::f8_e4m3, {}, Replicate{}));
+  all_hear("device memory", reduce(DType::f32, {DeviceKind::cuda, 0}, Replicate{}));
+  all_hear("no dim 1", [&](const Mesh& mesh) {
+    Distributed::distribute(arange(odd ? Shape{4} : Shape{2, 2}).view, mesh, {Shard{0}, Shard{1}});
+  });
+  all_hear("from rank 1", [&](const Mesh& mesh) {
+    Distributed::distribute(arange({1}).view, mesh, {Shard{0}, Shard{0}}, odd ? 1 : 0);
+  });
+  all_hear("'pp'", [&](const Mesh& mesh) { mesh.submesh({odd ? "pp" : "dp", "tp"}); });
+  all_hear("3 places", [&](const Mesh& mesh) { Mesh(mesh.comm(), {odd ? 3 : 4}); });
 }
 
 TEST_CASE("Quantised blocks move whole", "[ranks]") {

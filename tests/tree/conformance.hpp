@@ -42,8 +42,16 @@ inline DType dtype_from(const Json& tensor) {
 
 inline bool check_replace(const Json& c) {
   OrderedDict<int> dict = dict_from(c.at("items"));
-  replace_by_prefix(dict, c.at("old_prefix").get<std::string>(),
-                    c.at("new_prefix").get<std::string>());
+  const auto replace = [&] {
+    replace_by_prefix(dict, c.at("old_prefix").get<std::string>(),
+                      c.at("new_prefix").get<std::string>());
+  };
+  if (c.value("overwrites_unrenamed_key", false)) {  // PyTorch drops a value.
+    check_error(Errc::invalid_argument, replace, "would replace");
+    check_json(json_of(dict), c.at("items"));
+    return true;
+  }
+  replace();
   check_json(json_of(dict), c.at("result"));
   return true;
 }
@@ -218,6 +226,7 @@ inline bool check_sync(const Json& c) {
   const auto comm = ranks_for_case(c.at("world"));
   if (!comm) return false;
   std::vector<DenseTensor> owners;
+  std::map<const std::byte*, int> before;
   StateDict state;
   for (int value = 10 * comm->rank(); const Json& entry : c.at("entries")) {
     if (entry.contains("tied_to")) {
@@ -226,19 +235,30 @@ inline bool check_sync(const Json& c) {
       owners.push_back(
           filled(dtype_from(entry), shape_from(entry.at("shape")), static_cast<float>(value)));
       state.set(entry.at("name"), {owners.back().view, entry.at("kind") == "buffer"});
+      before[owners.back().view.data()] = value;
     }
     ++value;
   }
   const auto members = c.value("group_ranks", std::vector{comm->rank()});
   const bool member = std::count(members.begin(), members.end(), comm->rank()) != 0;
   const World group = comm->split({.color = member ? 0 : 1});
-  if (member) {
-    sync_module_states(
-        group, state,
-        {c.at("src"), c.at("bucket_bytes"), c.at("ignore"), c.at("broadcast_buffers")});
+  // PyTorch lets a name in `ignore` match nothing, and overwrites a tensor that is ignored by its
+  // second name.
+  ModuleSyncOptions options{c.at("src"), c.at("bucket_bytes"), c.at("ignore"),
+                            c.at("broadcast_buffers")};
+  const auto sync = [&] { sync_module_states(group, state, options); };
+  const auto absent = [&](const std::string& name) { return state.find(name) == nullptr; };
+  if (member && std::any_of(options.ignore.begin(), options.ignore.end(), absent)) {
+    check_error(Errc::invalid_argument, sync, "no rank has a tensor");
   }
-  const Json& fill = c.at("ranks").at(static_cast<std::size_t>(comm->rank())).at("fill");
+  std::erase_if(options.ignore, absent);
+  if (member) sync();
+  Json fill = c.at("ranks").at(static_cast<std::size_t>(comm->rank())).at("fill");
   for (const auto& [name, entry] : state) {
+    for (const std::string& ignored : options.ignore) {
+      if (state.at(ignored).view.data() == entry.view.data())
+        fill[name] = before.at(entry.view.data());
+    }
     const DenseTensor expected = filled(entry.view.dtype(), entry.view.shape(), fill.at(name));
     CHECK(same_bytes(entry.view.bytes(), expected.view.bytes()));
   }

@@ -2,8 +2,10 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <tuple>
+#include <unordered_map>
 #include <vector>
 
 #include <spillway/shard/dtensor.hpp>
@@ -37,6 +39,27 @@ Model make_model(float first) {
 
 const float* floats(const DenseTensor& tensor) {
   return reinterpret_cast<const float*>(tensor.view.data());
+}
+
+template <class Tree>
+std::string paths_of(const Tree& tree) {
+  std::string paths;
+  for (const auto& item : state_dict(tree)) paths += item.first + ' ';
+  return paths;
+}
+
+enum class Role : char { q = 5, k = 2 };
+struct Opaque {
+  int id = 0;
+  auto operator<=>(const Opaque&) const = default;
+};
+struct Spelt : Opaque {
+  friend std::string to_string(const Spelt& key) { return "expert" + std::to_string(key.id); }
+};
+
+/// `count` floats of `whole`, from `first`.
+StateEntry part_of(const DenseTensor& whole, std::size_t first, int count) {
+  return {{&whole.view.as<float>()[first], DType::f32, {count}}};
 }
 
 constexpr auto packed = pack_kwargs(std::tuple(1, 2.5), std::tuple(kwarg<"z">('c'), kwarg<"a">(4)));
@@ -105,6 +128,35 @@ TEST_CASE("A state dict is drawn from a struct, in order") {
   const std::tuple owned(std::make_unique<TensorView>(view), std::unique_ptr<TensorView>(), &view);
   REQUIRE(state_dict(owned).size() == 1);
   CHECK(state_dict(owned).at("0").view.data() == view.data());
+}
+
+TEST_CASE("A path comes from a key's value, and never from its place") {
+  const DenseTensor t = arange({1});
+  CHECK(paths_of(std::unordered_map<Role, DenseTensor>{{Role::q, t}, {Role::k, t}}) == "2 5 ");
+  CHECK(paths_of(std::unordered_map<Role, DenseTensor>{{Role::k, t}, {Role::q, t}}) == "2 5 ");
+  CHECK(paths_of(std::map<std::pair<int, Role>, DenseTensor>{{{7, Role::q}, t}}) == "7,5 ");
+  CHECK(paths_of(std::map<std::vector<int>, DenseTensor>{{{3, 4}, t}}) == "3,4 ");
+  CHECK(paths_of(std::map<double, DenseTensor>{{0.1, t}}) == "0.1 ");
+  CHECK(paths_of(std::map<std::filesystem::path, DenseTensor>{{"a/b", t}}) == "a/b ");
+  CHECK(paths_of(std::map<Spelt, DenseTensor>{{{{3}}, t}}) == "expert3 ");
+  CHECK(paths_of(std::pair(std::map<Opaque, std::string>{{{1}, "no tensor"}}, t)) == "1 ");
+
+  const std::map<Opaque, DenseTensor> opaque{{{1}, t}};
+  check_error(
+      Errc::invalid_argument, [&] { state_dict(std::tuple(opaque)); }, "'0.?'", "to_string");
+  const std::set by_address{std::make_shared<DenseTensor>(t)};
+  check_error(Errc::invalid_argument, [&] { state_dict(by_address); }, "no fixed order");
+  const LazyDevice device;
+  CHECK(recursive_to(device, opaque, device.device()).at({1}).view.device() == device.device());
+}
+
+TEST_CASE("Keys that collide lose no value") {
+  OrderedDict<int> dict{{"module.w", 1}, {"module.b", 2}, {"b", 3}};
+  check_error(
+      Errc::invalid_argument, [&] { replace_by_prefix(dict, "module.", ""); },
+      "'module.b' would replace 'b'");
+  CHECK((dict.size() == 3 && dict.at("module.w") == 1 && dict.at("b") == 3));
+  check_error(Errc::invalid_argument, [] { OrderedDict<int>{{"a", 1}, {"a", 2}}; }, "twice");
 }
 
 TEST_CASE("recursive_to moves every tensor there and back, and nothing else") {
@@ -207,17 +259,91 @@ TEST_CASE("Models that differ are named on every rank, and left as they were", "
       "no rank 3");
 }
 
-TEST_CASE("Tensors in another order or on a device are never half synced", "[ranks]") {
+TEST_CASE("Ranks match their tensors by name", "[ranks]") {
+  const auto comm = first_ranks(2);
+  if (!comm) return;
+  const bool first = comm->rank() == 0;
+  std::unordered_map<Role, DenseTensor> model;
+  model[first ? Role::q : Role::k] = arange({1}, 1);
+  model[first ? Role::k : Role::q] = arange({1}, 2);
+  const StateEntry q{model[Role::q].view};
+  const StateEntry k{model[Role::k].view};
+  const StateDict named = first ? StateDict{{"q", q}, {"k", k}} : StateDict{{"k", k}, {"q", q}};
+  check_error(Errc::mismatch, [&] { verify_replicas(*comm, named); }, "'k' on rank 1 differs");
+  for (const StateDict& state : {state_dict(model), named}) {
+    sync_module_states(*comm, state);
+    CHECK((values_of(model[Role::q])[0] == 1 && values_of(model[Role::k])[0] == 2));
+    verify_replicas(*comm, state);
+    if (!first) q.view.as<float>()[0] = 9;
+  }
+
+  const StateDict renamed{{"k", k}, {first ? "q" : "v", k}};
+  const char* const words = "'q' is missing on rank 1";
+  check_error(Errc::mismatch, [&] { verify_replicas(*comm, renamed); }, words);
+  check_error(Errc::mismatch, [&] { verify_param_shapes(*comm, renamed); }, words);
+  check_error(Errc::mismatch, [&] { sync_module_states(*comm, renamed); }, words);
+  const StateDict none_on_first = first ? StateDict() : named;
+  check_error(
+      Errc::mismatch, [&] { sync_module_states(*comm, none_on_first); },
+      "'k' is missing on rank 0");
+}
+
+TEST_CASE("Ranks must agree on which tensors share memory", "[ranks]") {
+  const auto comm = first_ranks(2);
+  if (!comm) return;
+  const auto rank = static_cast<std::size_t>(comm->rank());
+  const DenseTensor memory = arange({300'008}, static_cast<float>(rank));
+  const auto with_head = [&](std::size_t first, int count) {
+    return StateDict{{"encoder", part_of(memory, 0, 4)},
+                     {"decoder", part_of(memory, 4, 4)},
+                     {"head", part_of(memory, first, count)}};
+  };
+  const auto refused = [&](const StateDict& state, const char* words) {
+    check_error(Errc::mismatch, [&] { sync_module_states(*comm, state); }, "'head'", words);
+    std::vector<TensorView> list;
+    for (const auto& item : state) list.push_back(item.second.view);
+    check_error(Errc::mismatch, [&] { sync_params_and_buffers(*comm, list); }, "tied to tensor 0");
+  };
+  refused(with_head(4 * rank, 4), "tied to 'decoder' on rank 1");
+  refused(with_head(1 + rank, 2), "at byte 8 on rank 1");
+  refused(with_head(8 * rank, 4), "tied to 'encoder' on rank 0");
+  CHECK(values_of(memory)[0] == static_cast<float>(rank));
+
+  sync_module_states(*comm, with_head(6, 300'002));  // Long enough to go unpacked.
+  CHECK((values_of(memory) == values_of(arange({300'008}))));
+}
+
+TEST_CASE("What is ignored is never overwritten", "[ranks]") {
+  const auto comm = first_ranks(2);
+  if (!comm) return;
+  const DenseTensor memory = arange({4}, comm->rank() == 0 ? 0.0F : 10.0F);
+  StateDict state{{"alias", part_of(memory, 0, 1)},
+                  {detail::concat("experts.", comm->rank()), part_of(memory, 0, 2)},
+                  {"experts_gate", part_of(memory, 2, 2)}};
+  const auto sync = [&](std::vector<std::string> ignore) {
+    sync_module_states(*comm, state, {.ignore = std::move(ignore)});
+  };
+  sync({"experts"});
+  sync({"experts."});
+  sync({"experts.0", "experts.1"});
+  sync({detail::concat("experts.", comm->rank())});
+  check_error(Errc::invalid_argument, [&] { sync({"experts", "expert"}); }, "'expert'");
+  if (comm->rank() == 1) state.set("flat", {memory.view});
+  check_error(Errc::invalid_argument, [&] { sync({"experts"}); }, "'flat' shares");
+  if (comm->rank() == 1) CHECK(values_of(memory) == std::vector<float>{10, 11, 2, 3});
+
+  const StateDict same{{"experts.0", part_of(memory, 0, 2)}};
+  sync_module_states(*comm, same, {.ignore = {"experts"}});
+  if (comm->rank() == 1) CHECK(values_of(memory)[0] == 10);
+}
+
+TEST_CASE("Tensors on a device are never half synced", "[ranks]") {
   const auto comm = first_ranks(2);
   if (!comm) return;
   const auto own = static_cast<float>(comm->rank());
   const DenseTensor a = arange({2}, own);
   const DenseTensor b = arange({2}, 10 + own);
   const StateDict in_order{{"a", {a.view}}, {"b", {b.view}}};
-  const StateDict swapped{{"b", {b.view}}, {"a", {a.view}}};
-  check_error(
-      Errc::mismatch, [&] { sync_module_states(*comm, own == 0 ? in_order : swapped); },
-      "named 'b' on rank 1");
 
   const TensorView far(b.view.data(), DType::f32, {2}, {DeviceKind::cuda, 0});
   const StateDict on_device{{"a", {a.view}}, {"b", {far}}};

@@ -153,10 +153,11 @@ class CpuAccelerator {
     std::atomic<int> chosen_device = -1;
   };
 
-  /// 0 when the variable is unset or empty.
+  /// 0 when the variable is unset, empty, or -1, by which launchers mean "not distributed".
   static int index_from_environment(const char* name) {
     const char* const value = std::getenv(name);
     const std::string_view text = value != nullptr ? value : "";
+    if (text == "-1") return 0;
     if (text.size() > 9 || text.find_first_not_of("0123456789") != std::string_view::npos) {
       detail::fail(Errc::invalid_argument, "the environment variable ", name, " is '", text,
                    "'; set it to a whole number from 0 to 999999999, or unset it");

@@ -99,7 +99,7 @@ struct SplitRequest {
 ///
 /// Reductions
 /// - They take f64, f32, f16, bf16 and the integers, at any alignment. Integers wrap round and have
-///   no `avg`. `max` and `min` keep NaNs.
+///   no `avg`. `max` and `min` keep NaNs. Booleans have only those two, as OR and AND.
 /// - An element's result depends only on the ranks' values of it, in rank order: not on timing,
 ///   its position, the parts, the scratch size, or on whether all ranks or one receive it. A model
 ///   may have an option that trades this for speed, but timing and the scratch size never matter.

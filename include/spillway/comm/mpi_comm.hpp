@@ -19,7 +19,7 @@ struct MpiOptions {
   /// How long a rank waits with nothing arriving or leaving. It may be infinite.
   double timeout_seconds = 600;
   /// At least 4 KiB, allocated on first use. The ranks take the smallest of theirs.
-  std::size_t scratch_bytes = 1_MiB;
+  std::size_t scratch_bytes = 2_MiB;
 };
 
 /// A Communicator for host memory over the user's own MPI communicator, which is duplicated and may

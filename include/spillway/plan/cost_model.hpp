@@ -12,6 +12,7 @@
 
 #include <spillway/core/direction.hpp>
 #include <spillway/core/error.hpp>
+#include <spillway/plan/detail/trusted_points.hpp>
 #include <spillway/plan/trace.hpp>
 
 namespace spillway {
@@ -84,6 +85,17 @@ struct OnLink {
 /// The weight that makes a fit minimise relative error, so that small transfers count too.
 inline double relative_weight(const LinkPoint& point) { return 1 / std::max(point.seconds, 1e-9); }
 
+/// Whether the points describe a link that has only latency.
+inline bool all_take_as_long(std::span<const LinkPoint> points) {
+  return std::all_of(points.begin(), points.end(),
+                     [&](const LinkPoint& point) { return point.seconds == points[0].seconds; });
+}
+
+/// Where times do not grow with size, the longest transfer still shows a speed that the link has.
+inline double seconds_per_byte(const LinkPoint& longest) {
+  return longest.seconds / static_cast<double>(std::max<std::uint64_t>(longest.bytes, 1));
+}
+
 }  // namespace detail
 
 /// One direction of a link. The defaults are those of a common NVMe drive.
@@ -100,7 +112,8 @@ class LatencyBandwidth {
   LatencyBandwidth(LinkSpeed read, LinkSpeed write)
       : read_(checked(read)), write_(checked(write)) {}
   /// The line with the least squared relative error, in closed form. It passes through two points
-  /// unless that would take a negative latency or bandwidth.
+  /// unless that would take a negative latency or bandwidth. A point that is far quicker than the
+  /// rest imply is left out.
   explicit LatencyBandwidth(std::span<const LinkPoint> read, std::span<const LinkPoint> write = {})
       : read_(fit(read, "link")), write_(write.empty() ? read_ : fit(write, "write_link")) {}
 
@@ -124,8 +137,12 @@ class LatencyBandwidth {
     return line;
   }
 
-  static LinkSpeed fit(std::span<const LinkPoint> points, std::string_view field) {
-    detail::check_link(points, field);
+  static LinkSpeed fit(std::span<const LinkPoint> all, std::string_view field) {
+    detail::check_link(all, field);
+    if (detail::all_take_as_long(all)) {
+      return {all[0].seconds, std::numeric_limits<double>::infinity()};
+    }
+    const std::vector<LinkPoint> points = detail::trusted_points(all);
     const auto mean = [&](auto value) {
       double sum = 0;
       double weights = 0;
@@ -140,7 +157,10 @@ class LatencyBandwidth {
     const double mean_y = mean([](double, double y) { return y; });
     const double covariance = mean([&](double x, double y) { return (x - mean_x) * (y - mean_y); });
     const double variance = mean([&](double x, double) { return (x - mean_x) * (x - mean_x); });
-    if (!(covariance > 0)) return {mean_y, std::numeric_limits<double>::infinity()};
+    if (!(covariance > 0) || detail::all_take_as_long(points)) {
+      const double slope = detail::seconds_per_byte(points.back());
+      return {std::max(0.0, mean_y - mean_x * slope), 1 / slope};
+    }
     const double latency = mean_y - mean_x * covariance / variance;
     if (latency >= 0) return {latency, variance / covariance};
     return {0, (variance + mean_x * mean_x) / (covariance + mean_x * mean_y)};
@@ -151,32 +171,64 @@ class LatencyBandwidth {
 };
 static_assert(CostModel<LatencyBandwidth>);
 
-/// Measurements joined by straight lines and extended at both ends, never below zero. No bytes cost
-/// nothing.
+/// Measurements joined by straight lines. The first and the last line go on past the ends, unless
+/// that would make a transfer far quicker than any that was measured. No bytes cost nothing.
 class InterpolatedLink {
  public:
   explicit InterpolatedLink(std::span<const LinkPoint> read, std::span<const LinkPoint> write = {})
-      : read_(read.begin(), read.end()), write_(write.begin(), write.end()) {
-    detail::check_link(read_, "link");
-    if (write_.empty()) write_ = read_;
-    detail::check_link(write_, "write_link");
-  }
+      : read_(read, "link"), write_(write.empty() ? read : write, "write_link") {}
 
   double seconds(Transfer transfer) const noexcept {
     if (transfer.bytes == 0) return 0;
-    const auto& points = transfer.direction == Direction::read ? read_ : write_;
-    const auto high =
-        std::partition_point(points.begin() + 1, points.end() - 1,
-                             [&](const LinkPoint& point) { return point.bytes < transfer.bytes; });
-    const LinkPoint& low = high[-1];
-    const double past = static_cast<double>(transfer.bytes) - static_cast<double>(low.bytes);
-    const auto width = static_cast<double>(high->bytes - low.bytes);
-    return std::max(0.0, low.seconds + (high->seconds - low.seconds) * past / width);
+    return (transfer.direction == Direction::read ? read_ : write_).seconds(transfer.bytes);
   }
 
  private:
-  std::vector<LinkPoint> read_;
-  std::vector<LinkPoint> write_;
+  class Table {
+   public:
+    Table(std::span<const LinkPoint> points, std::string_view field)
+        : points_(points.begin(), points.end()) {
+      detail::check_link(points, field);
+      if (!detail::all_take_as_long(points)) last_slope_ = last_slope(points);
+    }
+
+    double seconds(std::uint64_t bytes) const noexcept {
+      const LinkPoint& last = points_.back();
+      if (bytes > last.bytes) {
+        return last.seconds + last_slope_ * static_cast<double>(bytes - last.bytes);
+      }
+      const auto high =
+          std::partition_point(points_.begin() + 1, points_.end() - 1,
+                               [&](const LinkPoint& point) { return point.bytes < bytes; });
+      const LinkPoint& low = high[-1];
+      const double past = static_cast<double>(bytes) - static_cast<double>(low.bytes);
+      const auto width = static_cast<double>(high->bytes - low.bytes);
+      const double on_line = low.seconds + (high->seconds - low.seconds) * past / width;
+      if (bytes >= low.bytes) return std::max(0.0, on_line);
+      const double at_same_speed = detail::seconds_per_byte(low) * static_cast<double>(bytes);
+      return std::min(std::max(on_line, at_same_speed), low.seconds);
+    }
+
+   private:
+    /// Noise in the last two points is multiplied by the distance past them, so their line counts
+    /// only if it is not much flatter than the whole table.
+    static double last_slope(std::span<const LinkPoint> all) {
+      const std::vector<LinkPoint> points = detail::trusted_points(all, 8);
+      const LinkPoint& last = points.back();
+      const auto slope_from = [&](const LinkPoint& point) {
+        return (last.seconds - point.seconds) / static_cast<double>(last.bytes - point.bytes);
+      };
+      const double slope = points.size() > 1 ? slope_from(points[points.size() - 2]) : 0;
+      return slope > 0 && slope >= 0.4 * slope_from(points[0]) ? slope
+                                                               : detail::seconds_per_byte(last);
+    }
+
+    std::vector<LinkPoint> points_;
+    double last_slope_ = 0;
+  };
+
+  Table read_;
+  Table write_;
 };
 static_assert(CostModel<InterpolatedLink>);
 

@@ -6,6 +6,7 @@
 #include <limits>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include <Eigen/Cholesky>
 #include <Eigen/Core>
@@ -19,7 +20,8 @@ namespace spillway {
 
 /// seconds = a + b * sqrt(bytes) + c * bytes, with the least squared relative error and no
 /// coefficient below 0. The middle term is for links that reach their bandwidth only slowly. The
-/// samples may be noisy, repeated and in any order.
+/// samples may be noisy, repeated and in any order. One that is far quicker than the rest imply is
+/// left out.
 class FittedLink {
  public:
   explicit FittedLink(std::span<const LinkPoint> read, std::span<const LinkPoint> write = {})
@@ -49,8 +51,12 @@ class FittedLink {
     }
   }
 
-  static Eigen::Vector3d fit(std::span<const LinkPoint> samples, std::string_view field) {
-    check(samples, field);
+  static Eigen::Vector3d fit(std::span<const LinkPoint> all, std::string_view field) {
+    check(all, field);
+    if (detail::all_take_as_long(all)) return {all[0].seconds, 0, 0};
+    const std::vector<LinkPoint> samples = detail::trusted_points(all);
+    const double longest_slope = detail::seconds_per_byte(samples.back());
+    if (samples.front().bytes == samples.back().bytes) return {0, 0, longest_slope};
     Eigen::Matrix3d normal = Eigen::Matrix3d::Zero();
     Eigen::Vector3d target = Eigen::Vector3d::Zero();
     for (const LinkPoint& sample : samples) {
@@ -77,6 +83,10 @@ class FittedLink {
       if (fitted.minCoeff() < 0 || !(error < least_error - 1e-9)) continue;
       least_error = error;
       best = fitted;
+    }
+    if (best[1] == 0 && best[2] == 0) {  // Times that do not grow with size.
+      best[2] = longest_slope / scale[2];
+      best[0] = std::max(0.0, target[0] - normal(0, 2) * best[2]);
     }
     return best.cwiseProduct(scale);
   }

@@ -1,7 +1,11 @@
 // Traces and plans as JSON. docs/planner.md gives the formats.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
+#include <initializer_list>
+#include <limits>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -54,6 +58,48 @@ inline void read_link(const JsonField& link, std::vector<LinkPoint>& points) {
   });
 }
 
+/// Watches the elements of one list for an unknown member that lists tensors. To ignore a misspelt
+/// list would change what the document means.
+class UnknownLists {
+ public:
+  /// With `nested`, a list of lists counts too.
+  UnknownLists(const char* parent, const char* lists, bool nested)
+      : parent_(parent), lists_(lists), nested_(nested) {}
+
+  void look(const JsonField& element, std::initializer_list<std::string_view> known) {
+    const JsonField member = element.members();
+    if (!member || std::find(known.begin(), known.end(), member.key()) != known.end()) return;
+    const nlohmann::json& value = member.value();
+    if (member.begins()) {
+      largest_ = value.is_array() ? -1 : no_index;
+    } else if (member.ends()) {
+      if (largest_ < 0 || largest_ >= least_largest_) return;
+      least_largest_ = largest_;
+      place_ = concat(parent_, '[', element.index(), "] has ", shown(member.key()));
+    } else if (!(nested_ && value.is_array())) {
+      const double number = value.is_number() ? value.get<double>() : -1;
+      largest_ =
+          std::max(largest_, number >= 0 && number == std::floor(number) ? number : no_index);
+    }
+  }
+
+  /// Throws if one of them held only indices of that many tensors.
+  void check(std::size_t tensors) const {
+    if (least_largest_ >= static_cast<double>(tensors)) return;
+    fail(Errc::bad_format, place_, ", an unknown list of tensors; the lists are ", lists_);
+  }
+
+ private:
+  static constexpr double no_index = std::numeric_limits<double>::max();
+
+  const char* parent_;
+  const char* lists_;
+  bool nested_;
+  double largest_ = no_index;        ///< In the present member.
+  double least_largest_ = no_index;  ///< Over all so far, since the tensors may come later.
+  std::string place_;
+};
+
 inline void read_op(const JsonField& field, TraceOp& op) {
   field["name"].read(op.name);
   field["seconds"].read(op.seconds);
@@ -83,9 +129,11 @@ inline std::string json_line(const nlohmann::ordered_json& json) {
 
 }  // namespace detail
 
-/// Throws `bad_format`, naming the field. A byte-order mark and unknown fields are accepted.
+/// Throws `bad_format`, naming the field. A byte-order mark is accepted, and so are unknown fields,
+/// except a list of tensors in an op.
 inline Trace trace_from_json(std::string_view text) {
   Trace trace;
+  detail::UnknownLists unknown("ops", "reads, updates, overwrites and discards", false);
   const auto visit = [&](const JsonField& root) {
     root.optional("budget_bytes").read(trace.budget_bytes);
     root.optional("slack_bytes").read(trace.slack_bytes);
@@ -96,9 +144,13 @@ inline Trace trace_from_json(std::string_view text) {
       field["name"].read(tensor.name);
       field["bytes"].read(tensor.bytes);
     });
-    root["ops"].list(trace.ops, detail::read_op);
+    root["ops"].list(trace.ops, [&](const JsonField& field, TraceOp& op) {
+      detail::read_op(field, op);
+      unknown.look(field, {"reads", "updates", "overwrites", "discards"});
+    });
   };
   return detail::read_document(text, detail::trace_format, "trace", visit, [&] {
+    unknown.check(trace.tensors.size());
     detail::check_trace(trace);
     return std::move(trace);
   });
@@ -110,18 +162,21 @@ inline Plan plan_from_json(std::string_view text) {
   std::vector<std::uint32_t> resident;
   double seconds = 0;
   std::uint64_t peak_bytes = 0;
+  detail::UnknownLists unknown("actions", "write, release and fetch", true);
   const auto visit = [&](const JsonField& root) {
-    root["actions"].list(actions, [](const JsonField& field, PlanAction& action) {
+    root["actions"].list(actions, [&](const JsonField& field, PlanAction& action) {
       field["before_op"].read(action.before_op);
       field.optional("release").read(action.release);
       field.optional("write").read(action.write);
       field.optional("fetch").read(action.fetch);
+      unknown.look(field, {"write", "release", "fetch"});
     });
     root["resident"].read(resident);
     root.optional("step_seconds").read(seconds);
     root.optional("peak_bytes").read(peak_bytes);
   };
   return detail::read_document(text, detail::plan_format, "plan", visit, [&] {
+    unknown.check(detail::max_trace_entries);
     return Plan(std::move(resident), std::move(actions), seconds, peak_bytes);
   });
 }

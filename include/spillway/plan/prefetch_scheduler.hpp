@@ -65,7 +65,7 @@ concept DerivableModel = BuiltFromPoints<Model> || std::default_initializable<Mo
 template <CostModel Model = LatencyBandwidth>
 class PrefetchScheduler {
  public:
-  /// With no model, each call derives one from its trace's link. Where the trace has no link, or
+  /// With no model, each call derives one from its trace's links. Where the trace has none, or
   /// `Model` cannot be built from points, it uses `Model{}`.
   PrefetchScheduler()
     requires detail::DerivableModel<Model>
@@ -120,7 +120,8 @@ class PrefetchScheduler {
     using Points = std::span<const LinkPoint>;
     if (model_) return *model_;
     if constexpr (detail::BuiltFromPoints<Model>) {
-      if (!trace.link.empty()) return Model(Points(trace.link), Points(trace.write_link));
+      const Points read(trace.link.empty() ? trace.write_link : trace.link);
+      if (!read.empty()) return Model(read, Points(trace.write_link));
     }
     if constexpr (std::default_initializable<Model>) {
       return Model{};

@@ -51,7 +51,7 @@ struct Trace {
   std::uint64_t budget_bytes = 0;
   /// Two or more points in increasing order of bytes, or none.
   std::vector<LinkPoint> link{};
-  /// The same for writes. Empty means that they cost what reads do.
+  /// The same for writes. If only one of the two is given, it serves for both.
   std::vector<LinkPoint> write_link{};
   std::vector<TraceTensor> tensors{};
   std::vector<TraceOp> ops{};

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstddef>
 #include <memory>
 #include <new>
 #include <utility>
 
+#include <spillway/core/detail/pages.hpp>
 #include <spillway/core/tensor_view.hpp>
 
 namespace spillway {
@@ -20,7 +23,13 @@ struct DenseTensor {
   /// Uninitialised host memory, aligned to 64 bytes.
   static DenseTensor allocate(DType dtype, const Shape& shape) {
     constexpr std::align_val_t alignment{64};
-    void* const data = ::operator new(dtype.bytes(shape.elements()), alignment);
+    std::size_t bytes = dtype.bytes(shape.elements());
+    void* const data = ::operator new(bytes, alignment);
+    // Faulting small pages in takes several times as long as filling them.
+    constexpr std::size_t huge = detail::huge_page_bytes;
+    if (void* inner = data; std::align(huge, huge, inner, bytes) != nullptr) {
+      ::madvise(inner, detail::round_down(bytes, huge), MADV_HUGEPAGE);
+    }
     std::shared_ptr<void> memory(data, [](void* start) { ::operator delete(start, alignment); });
     return {{data, dtype, shape}, std::move(memory)};
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include <spillway/comm/communicator.hpp>
+#include <spillway/comm/detail/tell_others.hpp>
 #include <spillway/shard/cut.hpp>
 
 namespace spillway {
@@ -22,7 +24,7 @@ class DeviceMesh {
  public:
   /// Collective. `names` is empty, or has a different name for each dim.
   DeviceMesh(const Comm& comm, const Shape& shape, std::vector<std::string> names = {}) {
-    check(comm, shape, names);
+    detail::check_or_tell(comm, [&] { check(comm, shape, names); });
     State state{comm.split({}), shape, std::move(names), {}, nullptr, {}};
     const Comm& own = state.comm;
     own.wait(own.all_gather({.label = "DeviceMesh " + to_string(shape) + listed(state.names)}));
@@ -49,6 +51,21 @@ class DeviceMesh {
   /// Over the ranks that differ from this one only on `dim`.
   const Comm& comm(std::size_t dim) const { return state_->dim_comms[checked(dim)]; }
   const Comm& comm(std::string_view name) const { return comm(dim(name)); }
+  /// Over the ranks that differ from this one only on `dims`, in the mesh's order. For some of
+  /// several dims, the first call is collective over the mesh.
+  const Comm& joint_comm(const std::vector<std::size_t>& dims) const {
+    int first = rank();
+    int last = rank();
+    for (const std::size_t along : dims) {
+      first = detail::mesh_neighbour(shape(), first, checked(along), 0);
+      last = detail::mesh_neighbour(shape(), last, along, shape()[along] - 1);
+    }
+    if (last - first + 1 == size()) return comm();
+    if (dims.size() == 1) return comm(dims[0]);
+    auto& made = state_->joint_comms;
+    if (!made.contains(dims)) made.emplace(dims, comm().split({.color = first}));
+    return made.at(dims);
+  }
 
   std::size_t dim(std::string_view name) const {
     const auto found = std::find(names().begin(), names().end(), name);
@@ -67,19 +84,21 @@ class DeviceMesh {
   /// The part of the mesh through this rank that has the named dims, in the order given.
   /// Collective over this mesh, unless there is one name.
   DeviceMesh submesh(const std::vector<std::string_view>& kept_names) const {
+    if (kept_names.empty()) detail::fail(Errc::invalid_argument, "submesh: name at least one dim");
+    if (kept_names.size() == 1) return (*this)[kept_names[0]];
     std::vector<std::size_t> kept;
     SplitRequest request{.color = rank()};
-    for (const std::string_view name : kept_names) {
-      const std::size_t along = dim(name);
-      if (std::count(kept.begin(), kept.end(), along) != 0) {
-        detail::fail(Errc::invalid_argument, "submesh: '", name, "' is named twice");
+    detail::check_or_tell(comm(), [&] {
+      for (const std::string_view name : kept_names) {
+        const std::size_t along = dim(name);
+        if (std::count(kept.begin(), kept.end(), along) != 0) {
+          detail::fail(Errc::invalid_argument, "submesh: '", name, "' is named twice");
+        }
+        kept.push_back(along);
+        request.color = detail::mesh_neighbour(shape(), request.color, along, 0);
+        request.key = request.key * comm(along).size() + coordinate(along);
       }
-      kept.push_back(along);
-      request.color = detail::mesh_neighbour(shape(), request.color, along, 0);
-      request.key = request.key * comm(along).size() + coordinate(along);
-    }
-    if (kept.empty()) detail::fail(Errc::invalid_argument, "submesh: name at least one dim");
-    if (kept.size() == 1) return (*this)[kept[0]];
+    });
     comm().wait(comm().all_gather({.label = "submesh" + listed(kept_names)}));
     return slice(kept, comm().split(request));
   }
@@ -100,6 +119,7 @@ class DeviceMesh {
     std::vector<Comm> dim_comms;
     std::shared_ptr<const State> root;  ///< Null in the root.
     std::vector<std::size_t> root_dims;
+    mutable std::map<std::vector<std::size_t>, Comm> joint_comms{};
   };
 
   explicit DeviceMesh(std::shared_ptr<const State> state) : state_(std::move(state)) {}

@@ -4,13 +4,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <utility>
 #include <variant>
 #include <vector>
 
 #include <spillway/comm/detail/check_request.hpp>
+#include <spillway/comm/detail/tell_others.hpp>
 #include <spillway/comm/gather_values.hpp>
 #include <spillway/shard/dense_tensor.hpp>
+#include <spillway/shard/detail/reduce_partials.hpp>
 #include <spillway/shard/detail/reshard.hpp>
 #include <spillway/shard/device_mesh.hpp>
 #include <spillway/shard/layout.hpp>
@@ -21,6 +24,7 @@ namespace spillway {
 ///
 /// Calls that move data take host tensors, block, and are collective over the mesh. They allocate
 /// their result, and a packed copy of whatever they send or receive that is not contiguous.
+/// If the ranks disagree on the tensor or the placements, every one of them throws.
 template <Communicator Comm>
 class DTensor {
  public:
@@ -28,14 +32,19 @@ class DTensor {
   /// rank gives the type and shape. With no source, each rank cuts its own, and none communicates.
   static DTensor distribute(const ConstTensorView& full, const DeviceMesh<Comm>& mesh,
                             const Placements& placements, std::optional<int> source = 0) {
-    const Layout to(full.dtype(), full.shape(), mesh.shape(), placements);
-    const Layout from = detail::with_placements(to, {placements.size(), Replicate{}});
-    check_partials("distribute", from, to);
-    check_on_host(full);
+    const auto check = [&] {
+      const Layout to(full.dtype(), full.shape(), mesh.shape(), placements);
+      const Layout from = detail::with_placements(to, {placements.size(), Replicate{}});
+      check_partials("distribute", from, to);
+      check_on_host("distribute", full);
+      if (source) detail::check_rank("distribute", *source, static_cast<std::size_t>(mesh.size()));
+      return std::pair(from, to);
+    };
+    const auto [from, to] = source ? detail::check_or_tell(mesh.comm(), check) : check();
     if (!source) return {mesh, to, detail::narrow(mesh.rank(), from, full, to)};
-    detail::check_rank("distribute", *source, static_cast<std::size_t>(mesh.size()));
     const auto serves = [&](int sender, int) { return sender == *source; };
-    return {mesh, to, detail::move_boxes(mesh.comm(), from, full, to, serves)};
+    const std::string label = detail::concat(to_string(to), " from rank ", *source);
+    return {mesh, to, detail::move_boxes(mesh.comm(), from, full, to, label, serves)};
   }
 
   /// Takes `local` as this rank's part of a tensor of `shape`, with no copy and no communication.
@@ -69,14 +78,15 @@ class DTensor {
   /// The same tensor under other placements. A Partial can be kept or reduced, but not made. If
   /// nothing changes, the result shares this one's data.
   DTensor redistribute(const Placements& target) const {
-    const Layout to = detail::with_placements(layout_, target);
-    check_partials("redistribute", layout_, to);
-    if (to != layout_) check_on_host(local_.view);
+    const Layout to = detail::check_or_tell(mesh_.comm(), [&] {
+      const Layout wanted = detail::with_placements(layout_, target);
+      check_partials("redistribute", layout_, wanted);
+      if (wanted != layout_) check_on_host("redistribute", local_.view);
+      return wanted;
+    });
     detail::PlacedTensor state{layout_, local_};
-    for (std::size_t dim = 0; dim < target.size(); ++dim) {
-      if (std::holds_alternative<Partial>(placements()[dim]) && target[dim] != placements()[dim]) {
-        state = detail::reduce_dim(mesh_, dim, state, to);
-      }
+    if (!detail::reduced_dims(layout_, to).empty()) {
+      state = detail::PartialReduction<Comm>(mesh_, state, to).run();
     }
     DenseTensor moved = detail::move_to(mesh_, state, to);
     moved.requires_grad = local_.requires_grad;
@@ -92,8 +102,13 @@ class DTensor {
   DTensor(const DeviceMesh<Comm>& mesh, const Layout& layout, DenseTensor local)
       : mesh_(mesh), layout_(layout), local_(std::move(local)) {}
 
-  /// Before anything is sent, so that ranks with no data to read fail too.
-  static void check_on_host(const ConstTensorView& view) { static_cast<void>(view.bytes()); }
+  /// Before anything is sent, so that ranks with no data to read fail too. The message leaves out
+  /// the device's index, which may differ by rank.
+  static void check_on_host(const char* operation, const ConstTensorView& view) {
+    if (view.device().kind == DeviceKind::cpu) return;
+    detail::fail(Errc::invalid_argument, operation,
+                 ": a tensor in device memory cannot be read from the host; copy it there first");
+  }
 
   static void check_partials(const char* operation, const Layout& from, const Layout& to) {
     for (std::size_t dim = 0; dim < to.placements().size(); ++dim) {

@@ -30,7 +30,8 @@ struct DTensorExtensionsOptions {
 };
 
 /// PyTorch's class of this name. Only `chunk_dtensor` and `all_gather_dtensor` communicate. The
-/// calls that describe a DTensor take one on a 1-D mesh, and owners are world ranks.
+/// calls that describe a DTensor take one on a 1-D mesh, and owners are world ranks. A term
+/// of a Partial is not a shard, so those that give shards refuse one.
 template <Accelerator Acc = CpuAccelerator>
 class DTensorExtensions {
  public:
@@ -65,14 +66,14 @@ class DTensorExtensions {
 
   template <class Comm>
   static ShardMetadata shard_metadata(const DTensor<Comm>& tensor) {
-    const Comm comm = communicator(tensor);
+    const Comm comm = communicator_of_shards(tensor);
     return {local_box(tensor), {comm.world_rank(comm.rank()), tensor.local().view.device()}};
   }
 
   /// A tensor that is not cut has one shard, which each rank calls its own.
   template <class Comm>
   ShardedTensorMetadata sharded_tensor_metadata(const DTensor<Comm>& tensor) const {
-    const Comm comm = communicator(tensor);
+    const Comm comm = communicator_of_shards(tensor);
     const DenseTensor& local = tensor.local();
     ShardedTensorMetadata metadata{
         tensor.shape(), {.dtype = local.view.dtype(), .requires_grad = local.requires_grad}};
@@ -205,6 +206,16 @@ class DTensorExtensions {
   }
 
  private:
+  template <class Comm>
+  static Comm communicator_of_shards(const DTensor<Comm>& tensor) {
+    const Comm comm = communicator(tensor);
+    if (comm.size() > 1 && std::holds_alternative<Partial>(tensor.placements()[0])) {
+      detail::fail(Errc::invalid_argument, "DTensorExtensions: ", to_string(tensor.layout()),
+                   " is Partial, so a rank holds a term and not a shard; redistribute it first");
+    }
+    return comm;
+  }
+
   template <class Comm>
   ShardOwner owner(const Comm& comm, int rank, Device like) const {
     const int world_rank = comm.world_rank(rank);

@@ -14,6 +14,7 @@
 
 #include <spillway/core/dtype.hpp>
 #include <spillway/shard/cut.hpp>
+#include <spillway/shard/detail/index_runs.hpp>
 #include <spillway/shard/placement.hpp>
 
 // In its debug mode, libstdc++'s vector is not for constant expressions.
@@ -88,6 +89,22 @@ class Layout {
       pieces.swap(finer);
     }
     return pieces;
+  }
+
+  /// The indices of `dim` that `rank` holds, in order, with no run empty or touching the next.
+  SPILLWAY_VECTOR_CONSTEXPR std::vector<IndexRange> runs(int rank, std::size_t dim) const {
+    check_rank(rank);
+    std::vector<IndexRange> held;
+    if (shape_[dim] != 0) held.push_back({0, shape_[dim]});
+    for (const Cut& made : cuts()) {
+      if (made.dim != dim) continue;
+      std::int64_t size = 0;
+      for (const IndexRange& run : held) size += run.size();
+      std::vector<IndexRange> wanted = sections_of(made, size);
+      for (IndexRange& section : wanted) section = part_of(section, made, rank);
+      held = detail::runs_at(held, wanted);
+    }
+    return held;
   }
 
   /// The lowest rank that holds the same data as `rank`. To count or save replicas once, take only
@@ -218,37 +235,6 @@ class Layout {
       for (int i = 0; i < count && i < size; ++i) add(cut(size, count, i, made.unit).size());
     }
     return sections;
-  }
-
-  /// The indices of `dim` that `rank` holds, in order, with no run empty or touching the next.
-  SPILLWAY_VECTOR_CONSTEXPR std::vector<IndexRange> runs(int rank, std::size_t dim) const {
-    std::vector<IndexRange> held;
-    if (shape_[dim] != 0) held.push_back({0, shape_[dim]});
-    for (const Cut& made : cuts()) {
-      if (made.dim != dim) continue;
-      std::int64_t size = 0;
-      for (const IndexRange& run : held) size += run.size();
-      std::vector<IndexRange> kept;
-      for (const IndexRange& section : sections_of(made, size)) {
-        keep(held, part_of(section, made, rank), kept);
-      }
-      held.swap(kept);
-    }
-    return held;
-  }
-
-  /// Appends the `wanted` positions of the joined runs.
-  static SPILLWAY_VECTOR_CONSTEXPR void keep(const std::vector<IndexRange>& held, IndexRange wanted,
-                                             std::vector<IndexRange>& kept) {
-    std::int64_t at = 0;
-    for (const IndexRange& run : held) {
-      const std::int64_t begin = run.begin + std::max<std::int64_t>(wanted.begin - at, 0);
-      const std::int64_t end = run.begin + std::min(wanted.end - at, run.size());
-      at += run.size();
-      if (begin >= end) continue;
-      if (kept.empty() || kept.back().end != begin) kept.push_back({begin, begin});
-      kept.back().end = end;
-    }
   }
 
   /// From the first run's start, and as long as all of them.

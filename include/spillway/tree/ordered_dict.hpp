@@ -21,17 +21,33 @@ class OrderedDict {
 
   OrderedDict() = default;
   OrderedDict(std::initializer_list<Item> items) {
-    for (const auto& [key, value] : items) set(key, value);
+    for (const auto& [key, value] : items) {
+      if (!insert(key, value)) {
+        detail::fail(Errc::invalid_argument, "OrderedDict: the key '", key, "' is given twice");
+      }
+    }
   }
 
   /// A key that is already there keeps its place.
   void set(std::string key, T value) {
     if (T* const present = find(key)) {
       *present = std::move(value);
-      return;
+    } else {
+      insert(std::move(key), std::move(value));
     }
-    items_.emplace_back(key, std::move(value));
-    places_.emplace(std::move(key), items_.size() - 1);
+  }
+
+  /// Returns false, and changes nothing, if the key is already there.
+  bool insert(std::string key, T value) {
+    const auto [place, added] = places_.try_emplace(key, items_.size());
+    if (!added) return false;
+    try {
+      items_.emplace_back(std::move(key), std::move(value));
+    } catch (...) {
+      places_.erase(place);
+      throw;
+    }
+    return true;
   }
 
   /// Null if there is no such key.
@@ -53,13 +69,20 @@ class OrderedDict {
   auto begin() const { return items_.begin(); }
   auto end() const { return items_.end(); }
 
+  /// Calls `visit(key, value)` in the sorted order of the keys.
+  template <class Visit>
+  void for_each_by_key(Visit visit) const {
+    for (const auto& [key, place] : places_) visit(key, items_[place].second);
+  }
+
  private:
   std::vector<Item> items_;
   std::map<std::string, std::size_t, std::less<>> places_;
 };
 
 /// Renames every key that starts with `old_prefix`, all at once, so that none is renamed twice.
-/// Renamed keys move to the end. One that lands on a key that is not renamed replaces its value.
+/// Renamed keys move to the end. If one would land on a key that stays, it throws and changes
+/// nothing.
 template <class T>
 void replace_by_prefix(OrderedDict<T>& dict, std::string_view old_prefix,
                        std::string_view new_prefix) {
@@ -67,14 +90,23 @@ void replace_by_prefix(OrderedDict<T>& dict, std::string_view old_prefix,
     detail::fail(Errc::invalid_argument, "replace_by_prefix: both prefixes are '", old_prefix,
                  "'; they must differ");
   }
+  const auto renamed = [&](const std::string& key) {
+    return detail::concat(new_prefix, key.substr(old_prefix.size()));
+  };
+  for (const auto& item : dict) {
+    if (!item.first.starts_with(old_prefix)) continue;
+    const std::string key = renamed(item.first);
+    if (key.starts_with(old_prefix) || dict.find(key) == nullptr) continue;
+    detail::fail(Errc::invalid_argument, "replace_by_prefix: '", item.first, "' would replace '",
+                 key, "'; rename that key first");
+  }
   OrderedDict<T> result;
   for (const auto& item : dict) {
     if (!item.first.starts_with(old_prefix)) result.set(item.first, std::move(dict.at(item.first)));
   }
   for (const auto& item : dict) {
     if (!item.first.starts_with(old_prefix)) continue;
-    result.set(detail::concat(new_prefix, item.first.substr(old_prefix.size())),
-               std::move(dict.at(item.first)));
+    result.set(renamed(item.first), std::move(dict.at(item.first)));
   }
   dict = std::move(result);
 }

@@ -111,7 +111,7 @@ Tree recursive_to(const Acc& accelerator, Tree tree, Device target,
       detail::move_tensor(accelerator, leaf, target, streams);
     }
   };
-  detail::TreeWalker<decltype(move), true>(move).walk_owned(tree);
+  detail::TreeWalker<decltype(move), detail::Walk::unsharing>(move).walk_owned(tree);
   return tree;
 }
 

@@ -1,5 +1,5 @@
 // Checks that ranks hold the same model. Each is collective, and where it fails, every rank throws
-// the same `mismatch`, which names the tensor and the rank.
+// `mismatch`, which names the tensor and the rank.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +12,7 @@
 #include <string_view>
 #include <vector>
 
+#include <spillway/comm/detail/together.hpp>
 #include <spillway/shard/layout.hpp>
 #include <spillway/tree/detail/agree.hpp>
 #include <spillway/tree/state_dict.hpp>
@@ -46,14 +47,14 @@ void verify_param_shapes(const Comm& comm, std::span<const ParamShape> params) {
   detail::require_agreement(comm, "verify_param_shapes", items);
 }
 
-/// The same for the entries that are not buffers.
+/// The same for the entries that are not buffers, which are matched by name.
 template <Communicator Comm>
 void verify_param_shapes(const Comm& comm, const StateDict& state) {
-  std::vector<ParamShape> params;
-  for (const auto& [name, entry] : state) {
-    if (!entry.is_buffer) params.push_back({name, entry.view.shape()});
-  }
-  verify_param_shapes(comm, std::span<const ParamShape>(params));
+  std::vector<detail::Described> items;
+  state.for_each_by_key([&](const std::string& name, const StateEntry& entry) {
+    if (!entry.is_buffer) items.push_back({name, to_string(entry.view.shape())});
+  });
+  detail::require_agreement(comm, "verify_param_shapes", items, detail::Matched::by_name);
 }
 
 namespace detail {
@@ -77,26 +78,33 @@ void require_equal_replicas(std::string_view name, const std::vector<int>& ranks
 
 }  // namespace detail
 
-/// Compares the types, shapes and bits of host tensors, the last by a 64-bit hash of each.
+/// Compares the types, shapes and bits of the host tensors of each name, the last by a 64-bit hash.
 template <Communicator Comm>
 void verify_replicas(const Comm& comm, const StateDict& state) {
   const std::size_t count = state.size();
   const auto size = static_cast<std::size_t>(comm.size());
   std::vector<detail::Described> items;
-  for (const auto& [name, entry] : state) items.push_back({name, detail::facts_of(entry.view)});
-  detail::require_agreement(comm, "verify_replicas", items);
+  state.for_each_by_key([&](const std::string& name, const StateEntry& entry) {
+    items.push_back({name, detail::facts_of(entry.view)});
+  });
+  detail::require_agreement(comm, "verify_replicas", items, detail::Matched::by_name);
 
   std::vector<std::uint64_t> hashes(count * size);
-  for (std::size_t at = static_cast<std::size_t>(comm.rank()) * count; const auto& item : state) {
-    hashes[at++] = detail::checksum(item.second.view.bytes());
-  }
+  std::size_t at = static_cast<std::size_t>(comm.rank()) * count;
+  state.for_each_by_key([&](const std::string&, const StateEntry& entry) {
+    hashes[at++] = detail::checksum(entry.view.bytes());
+  });
   const std::vector<std::size_t> parts(size, count * sizeof(std::uint64_t));
   const GatherBuffer buffer{std::as_writable_bytes(std::span(hashes)), parts};
   comm.wait(comm.all_gather({.buffers = {&buffer, 1}, .label = "verify_replicas"}));
   std::vector<int> ranks(size);
   std::iota(ranks.begin(), ranks.end(), 0);
-  for (std::size_t index = 0; index < count; ++index) {
-    detail::require_equal_replicas(items[index].name, ranks, [&](int rank) {
+  // In the model's order, since the first tensor that differs is nearest to the cause.
+  for (const auto& item : state) {
+    const auto before = [&](const detail::Described& other) { return other.name < item.first; };
+    const auto index = static_cast<std::size_t>(
+        std::partition_point(items.begin(), items.end(), before) - items.begin());
+    detail::require_equal_replicas(item.first, ranks, [&](int rank) {
       return hashes[static_cast<std::size_t>(rank) * count + index];
     });
   }
@@ -106,9 +114,11 @@ void verify_replicas(const Comm& comm, const StateDict& state) {
 template <Communicator Comm>
 void verify_replicas(const DTensor<Comm>& tensor, std::string_view name) {
   const Layout& layout = tensor.layout();
-  const std::vector<std::uint64_t> hashes =
-      gather_values(tensor.mesh().comm(), detail::checksum(tensor.local().view.bytes()),
-                    detail::concat("verify_replicas of ", to_string(layout)));
+  const std::string label = detail::concat("verify_replicas of ", to_string(layout));
+  std::uint64_t own = 0;
+  detail::together(tensor.mesh().comm(), label,
+                   [&] { own = detail::checksum(tensor.local().view.bytes()); });
+  const std::vector<std::uint64_t> hashes = gather_values(tensor.mesh().comm(), own, label);
   std::map<int, std::vector<int>> groups;
   for (int rank = 0; rank < layout.ranks(); ++rank) {
     groups[layout.first_replica(rank)].push_back(rank);

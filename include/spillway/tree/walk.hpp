@@ -3,20 +3,28 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <boost/hana/for_each.hpp>
 #include <boost/hana/string.hpp>
 
+#include <spillway/tree/detail/key_name.hpp>
 #include <spillway/tree/detail/nodes.hpp>
 
 namespace spillway {
 namespace detail {
 
-/// With `Unshares`, what others own too is copied before it is visited.
-template <class Visit, bool Unshares = false>
+enum class Walk {
+  visiting,
+  naming,    ///< A tensor whose path does not tell which it is gets refused.
+  unsharing  ///< What others own too is copied before it is visited.
+};
+
+template <class Visit, Walk Kind = Walk::visiting>
 class TreeWalker {
  public:
   explicit TreeWalker(Visit& visit) : visit_(visit) {}
@@ -37,6 +45,11 @@ class TreeWalker {
     using T = std::remove_const_t<Node>;
     namespace hana = boost::hana;
     if constexpr (TreeLeaf<T>) {
+      if (Kind == Walk::naming && unnamed_ != 0) {
+        fail(Errc::invalid_argument, "state_dict: the '?' of '", path_,
+             "' is a key with no name, or a place in a set with no fixed order; give the key's "
+             "type a to_string, or use another container");
+      }
       visit_(std::string_view(path_), node);
     } else if constexpr (hana::Struct<T>::value) {
       hana::for_each(hana::accessors<T>(), [&](auto member) {
@@ -47,7 +60,7 @@ class TreeWalker {
     } else if constexpr (is_instance<T, std::optional>) {
       if (node) walk(*node);
     } else if constexpr (OwnsOne<T>) {
-      if constexpr (Unshares && is_instance<T, std::shared_ptr>) {
+      if constexpr (Kind == Walk::unsharing && is_instance<T, std::shared_ptr>) {
         if constexpr (can_hold_tensor<T>()) unshare(node);
       } else if (node) {
         walk_owned(*node);
@@ -57,7 +70,9 @@ class TreeWalker {
     } else if constexpr (is_instance<T, OrderedDict>) {
       for (const auto& item : node) enter(item.first, node.at(item.first));
     } else if constexpr (requires { typename T::mapped_type; }) {
-      for (std::size_t index = 0; auto& [key, value] : node) enter(key_name(key, index++), value);
+      if constexpr (!std::is_scalar_v<typename T::mapped_type>) walk_map(node);
+    } else if constexpr (RangeOfNodes<T> && Unordered<T>) {
+      for (auto& element : node) enter_key(std::nullopt, element);
     } else if constexpr (RangeOfNodes<T>) {
       for (std::size_t index = 0; auto& element : node) enter(index++, element);
     } else if constexpr (is_instance<T, std::tuple> || is_instance<T, std::pair>) {
@@ -67,6 +82,21 @@ class TreeWalker {
       static_assert(!can_hold_tensor<T>(),
                     "spillway: this struct holds a tensor, but the walk cannot see into it; "
                     "declare its members with BOOST_HANA_DEFINE_STRUCT");
+    }
+  }
+
+  template <class Map>
+  void walk_map(Map& map) {
+    if constexpr (Unordered<std::remove_const_t<Map>>) {
+      std::vector<
+          std::pair<std::optional<std::string>, decltype(std::addressof(map.begin()->second))>>
+          items;
+      for (auto& [key, value] : map) items.emplace_back(key_name(key), std::addressof(value));
+      std::stable_sort(items.begin(), items.end(),
+                       [](const auto& a, const auto& b) { return a.first < b.first; });
+      for (const auto& [name, value] : items) enter_key(name, *value);
+    } else {
+      for (auto& [key, value] : map) enter_key(key_name(key), value);
     }
   }
 
@@ -91,15 +121,6 @@ class TreeWalker {
     }
   }
 
-  template <class Key>
-  static std::string key_name(const Key& key, std::size_t index) {
-    if constexpr (std::is_convertible_v<const Key&, std::string_view> || std::is_integral_v<Key>) {
-      return concat(key);
-    } else {
-      return concat(index);
-    }
-  }
-
   template <class Item>
   static std::string item_name(const Item&, std::size_t index) {
     if constexpr (is_kwarg<Item>) {
@@ -118,8 +139,17 @@ class TreeWalker {
     path_.resize(length);
   }
 
+  template <class Node>
+  void enter_key(const std::optional<std::string>& name, Node& child) {
+    if (name) return enter(*name, child);
+    ++unnamed_;
+    enter('?', child);
+    --unnamed_;
+  }
+
   Visit& visit_;
   std::string path_;
+  std::size_t unnamed_ = 0;  ///< How many steps of the path have no name.
   std::vector<std::pair<const void*, std::size_t>> inside_;
   std::map<std::pair<const void*, std::size_t>,
            std::pair<std::shared_ptr<const void>, std::shared_ptr<void>>>
@@ -132,6 +162,10 @@ class TreeWalker {
 /// "layers.0.weight". It enters tuples, pairs, Kwargs, optionals, smart pointers, variants, maps,
 /// other ranges, and structs declared with BOOST_HANA_DEFINE_STRUCT or BOOST_HANA_ADAPT_STRUCT.
 /// An undeclared aggregate that holds a tensor does not compile. Anything else is passed over.
+///
+/// A map's key goes into the path if it is text, a number, an enum (as its number), a tuple or a
+/// range of those, or has a `to_string`. Any other shows as "?", as does a place in a set with no
+/// fixed order. An unordered map is visited in the order of its paths.
 template <class Tree, class Visit>
 void for_each_tensor(Tree& tree, Visit visit) {
   detail::TreeWalker<Visit>(visit).walk_owned(tree);

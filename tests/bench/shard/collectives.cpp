@@ -53,13 +53,13 @@ bool run(bool gathers, bool reductions) {
   };
   const bool gathered = !gathers || bench::race(comm,
                                                 {{"MPI_Allgatherv", bare_gather},
-                                                 {"all_gather, no owner", gather({}), false},
+                                                 {"all_gather, no owner", gather({})},
                                                  {"all_gather, with an owner", gather(memory)}},
                                                 1, 15);
   const bool reduced =
       !reductions || bench::race(comm,
                                  {{"MPI_Reduce_scatter", bare_reduce},
-                                  {"reduce_scatter, no owner", reduce({}), false},
+                                  {"reduce_scatter, no owner", reduce({})},
                                   {"reduce_scatter, with an owner", reduce(memory)}},
                                  1, 7);
   return gathered && reduced;

@@ -45,14 +45,11 @@ struct CutParameter {
 struct Contender {
   std::string name;
   std::function<void()> pass;  ///< Over all the parameters.
-  bool has_target = true;
   std::vector<double> seconds{};
 };
 
-/// Interleaves the contenders, the first of which is bare MPI, and prints their medians. The first
-/// `warm_up` passes are not counted. Returns whether all reached 0.9 of the first one's speed.
-inline bool race(const spillway::MpiComm& comm, std::vector<Contender> contenders, int warm_up,
-                 int passes) {
+/// Interleaves the contenders. The first `warm_up` passes are not counted.
+inline void time_in_turns(std::vector<Contender>& contenders, int warm_up, int passes) {
   for (int pass = -warm_up; pass < passes; ++pass) {
     for (Contender& contender : contenders) {
       MPI_Barrier(MPI_COMM_WORLD);
@@ -63,10 +60,17 @@ inline bool race(const spillway::MpiComm& comm, std::vector<Contender> contender
       if (pass >= 0) contender.seconds.push_back(seconds);
     }
   }
+}
+
+/// Prints the medians of the contenders, the first of which is bare MPI. Returns whether all
+/// reached 0.9 of its speed.
+inline bool race(const spillway::MpiComm& comm, std::vector<Contender> contenders, int warm_up,
+                 int passes) {
+  time_in_turns(contenders, warm_up, passes);
   bool met = true;
   for (const Contender& contender : contenders) {
     const double share = median(contenders.front().seconds) / median(contender.seconds);
-    const bool missed = contender.has_target && share < 0.9;
+    const bool missed = share < 0.9;
     met = met && !missed;
     if (comm.rank() != 0) continue;
     std::printf("%-36s %7.1f ms  %.2f of bare MPI's speed%s\n", contender.name.c_str(),

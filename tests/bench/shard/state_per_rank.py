@@ -7,7 +7,6 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import harness as h
 
 TEXT = Path(__file__).resolve().parents[3] / "LICENSE"
-MPIRUN = "mpirun", "--oversubscribe", "--allow-run-as-root"
 
 
 def main():
@@ -16,7 +15,7 @@ def main():
     args = parser.parse_args()
     train = [args.build / "spillway-gpt2", "train", "--model", args.model, "--text", TEXT, "--json"]
     train += ["--budget", "unlimited", "--batch", 4, "--tokens", 8, "--steps", 2]
-    reports = {ranks: h.run_json(*MPIRUN, "-n", ranks, *train) for ranks in (1, 2, 4)}
+    reports = {ranks: h.run_json(*h.MPIRUN, "-n", ranks, *train) for ranks in (1, 2, 4)}
     rows = [["ranks", "highest peak, MiB", "times ranks, over one rank's", "MiB read by rank 0"]]
     for ranks, report in reports.items():
         peak = max(report["rank_peak_bytes"])

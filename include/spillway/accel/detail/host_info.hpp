@@ -127,7 +127,8 @@ inline std::vector<std::string> cgroup_folders(const std::string& root, bool v2)
   return folders;
 }
 
-/// One cgroup's limit and headroom. Inactive page cache counts as free: the kernel drops it first.
+/// One cgroup's limit and headroom. What the kernel can reclaim counts as free, as in MemAvailable:
+/// the page cache, however often it was read, but not tmpfs, which is on neither list of files.
 inline HostMemory cgroup_level(const std::string& folder, bool v2) {
   const auto value = [&](const char* file) { return number(read(concat(folder, '/', file))); };
   const std::string stat = read(folder + "/memory.stat");
@@ -137,7 +138,10 @@ inline HostMemory cgroup_level(const std::string& folder, bool v2) {
   const std::size_t limit = std::min(soft.value_or(unlimited), hard.value_or(unlimited));
   if (limit == unlimited) return {};
   const std::size_t used = value(v2 ? "memory.current" : "memory.usage_in_bytes").value_or(0);
-  const std::size_t cache = field(stat, v2 ? "inactive_file " : "total_inactive_file ").value_or(0);
+  std::size_t cache = 0;
+  for (const char* kind : {"inactive_file ", "active_file ", "slab_reclaimable "}) {
+    cache += field(stat, concat(v2 ? "" : "total_", kind)).value_or(0);
+  }
   return {limit, limit - std::min(limit, used - std::min(used, cache))};
 }
 

@@ -58,6 +58,11 @@ inline void check_parts(std::string_view what, std::span<const std::size_t> part
 
 inline void check_reduction(std::string_view what, const DType& dtype, ReduceOp op,
                             std::span<const std::size_t> part_bytes) {
+  if (dtype == DType::boolean) {
+    if (op == ReduceOp::max || op == ReduceOp::min) return;
+    fail(Errc::invalid_argument, what, ": bool has no ", name_of(op),
+         "; use max for OR and min for AND, or convert it to an integer type");
+  }
   bool integer = false;
   if (!visit_arithmetic(dtype, [&]<class T>(T) { integer = std::is_integral_v<T>; })) {
     fail(Errc::invalid_argument, what, ": ", dtype.name(),
@@ -85,6 +90,7 @@ inline void check_request(const ReduceScatterRequest& request, Seat seat) {
   const std::string what = labelled("reduce_scatter", request.label);
   check_parts(what, request.part_bytes, request.input.size(), seat);
   check_reduction(what, request.dtype, request.op, request.part_bytes);
+  if (request.accumulate) check_reduction(what, request.dtype, ReduceOp::sum, {});
   if (request.output.size() != request.part_bytes[seat.rank]) {
     fail(Errc::invalid_argument, what, ": the output has ", request.output.size(),
          " bytes, but the part of rank ", seat.rank, " has ", request.part_bytes[seat.rank]);

@@ -46,9 +46,12 @@ struct Fold {
   ReduceOp op = ReduceOp::sum;
   bool accumulate = false;
 
+  /// The max of bytes is their OR, and the min their AND.
+  const DType& element() const { return dtype == DType::boolean ? DType::u8 : dtype; }
+
   /// `total` has room for twice the bytes of a term.
   void start(std::byte* total, std::span<const std::byte> term) const {
-    visit_arithmetic(dtype, [&]<class T>(T) {
+    visit_arithmetic(element(), [&]<class T>(T) {
       if constexpr (std::is_arithmetic_v<T>) {
         std::memcpy(total, term.data(), term.size());
       } else {
@@ -59,7 +62,7 @@ struct Fold {
   }
 
   void add(std::byte* total, std::span<const std::byte> term) const {
-    visit_arithmetic(dtype, [&]<class T>(T) {
+    visit_arithmetic(element(), [&]<class T>(T) {
       using Wide = Total<T>;
       const auto apply = [&](auto update) {
         update_elements<Wide, T>(total, term.data(), term.size() / sizeof(T), update);
@@ -78,7 +81,7 @@ struct Fold {
 
   /// Spoils `total`.
   void finish(std::byte* total, std::size_t terms, std::span<std::byte> output) const {
-    visit_arithmetic(dtype, [&]<class T>(T) {
+    visit_arithmetic(element(), [&]<class T>(T) {
       using Wide = Total<T>;
       const std::size_t count = output.size() / sizeof(T);
       if constexpr (std::is_floating_point_v<Wide>) {

@@ -21,6 +21,8 @@
 #include <spillway/comm/detail/mpi_link.hpp>
 #include <spillway/comm/detail/schedule.hpp>
 #include <spillway/core/bytes.hpp>
+#include <spillway/core/detail/pages.hpp>
+#include <spillway/io/detail/stream_copy.hpp>
 
 namespace spillway::detail {
 
@@ -29,6 +31,11 @@ class MpiEngine {
   static constexpr std::size_t slots_each_way = 3;
   static constexpr std::size_t slot_count = 2 * slots_each_way + 2;
   static constexpr std::size_t max_in_flight = 1024;
+  /// Later collectives wait their turn. Both `post` and MPI's matching look through all that are
+  /// open, so a long queue would cost its square.
+  static constexpr std::size_t max_open = 64;
+  /// A round that receives this much has left the core's cache by its end.
+  static constexpr std::size_t streamed_bytes = 1_MiB;
 
  public:
   static constexpr std::size_t min_scratch_bytes = 4096;
@@ -50,15 +57,10 @@ class MpiEngine {
     if (failure_) throw Error(*failure_);
     if (pending_.empty()) note_movement();
     guarded([&] {
-      Pending& pending = pending_.emplace_back(Pending{std::move(collective), {}});
-      const CommTicket ticket{done_id_ + pending_.size()};
-      for (const Round& round : pending.collective.rounds) {
-        const bool follows = &round != pending.collective.rounds.data();
-        const bool direct = pending.collective.owner != nullptr;
-        rounds_.push_back({&round, ticket.id, follows, direct});
-      }
-      last_id_ = ticket.id;
-      pending.handshake.start(link_, pending.collective);
+      pending_.push_back({std::move(collective), {}});
+      ++last_id_;
+      if (pending_.size() > max_open) return;
+      open(pending_.size() - 1);
       post();
     });
     return {last_id_};
@@ -112,6 +114,7 @@ class MpiEngine {
     std::uint64_t id;
     bool follows;  ///< Needs the round before it.
     bool direct;   ///< MPI may have the caller's memory.
+    bool streamed;
     std::size_t sends_posted = 0;
     std::size_t sends_done = 0;
     std::size_t receives_posted = 0;
@@ -160,9 +163,22 @@ class MpiEngine {
     throw Error(*failure_);
   }
 
+  /// On a huge page if it fills one, where another process can read it sooner.
   std::byte* slot(std::size_t index) {
-    if (!scratch_) scratch_ = std::make_unique_for_overwrite<std::byte[]>(scratch_bytes());
-    return scratch_.get() + index * slot_bytes_;
+    if (scratch_.bytes().empty()) scratch_ = Pages(scratch_bytes());
+    return scratch_.bytes().data() + index * slot_bytes_;
+  }
+
+  void open(std::size_t index) {
+    Pending& pending = pending_[index];
+    for (const Round& round : pending.collective.rounds) {
+      const bool follows = &round != pending.collective.rounds.data();
+      const bool direct = pending.collective.owner != nullptr;
+      std::size_t bytes = 0;
+      for (const auto& message : round.receives) bytes += message.bytes.size();
+      rounds_.push_back({&round, done_id_ + index + 1, follows, direct, bytes >= streamed_bytes});
+    }
+    pending.handshake.start(link_, pending.collective);
   }
 
   /// Later collectives are posted too, so that MPI can move them on by itself.
@@ -219,7 +235,7 @@ class MpiEngine {
     }
     if (state.receives_done < state.receives_posted &&
         mpi_test(receives_.entries.front().request)) {
-      deliver(*state.round, state.receives_done++, receives_.entries.front().slot);
+      deliver(state, state.receives_done++, receives_.entries.front().slot);
       receives_.pop();
       moved = true;
     }
@@ -230,6 +246,7 @@ class MpiEngine {
       if (rounds_.empty() || !rounds_.front().follows) {
         pending_.pop_front();
         done_id_ = id;
+        if (pending_.size() >= max_open) open(max_open - 1);
       }
       moved = true;
     }
@@ -237,10 +254,13 @@ class MpiEngine {
     return moved;
   }
 
-  void deliver(const Round& round, std::size_t index, const std::byte* arrived) {
+  void deliver(const RoundState& state, std::size_t index, const std::byte* arrived) {
+    const Round& round = *state.round;
     const auto& [peer, bytes] = round.receives[index];
     if (!round.fold) {
-      if (arrived != nullptr) std::memcpy(bytes.data(), arrived, bytes.size());
+      if (arrived == nullptr) return;
+      if (state.streamed) return stream_out(bytes, arrived);
+      std::memcpy(bytes.data(), arrived, bytes.size());
       return;
     }
     const std::ptrdiff_t offset = bytes.data() - round.receives.front().bytes.data();
@@ -252,6 +272,14 @@ class MpiEngine {
       round.fold->add(total, term);
     }
     if (peer + 1 == link_.members.size()) round.fold->finish(total, peer + 1, bytes);
+  }
+
+  static void stream_out(std::span<std::byte> to, const std::byte* from) {
+    const auto address = reinterpret_cast<std::uintptr_t>(to.data());
+    const std::size_t head = std::min<std::size_t>(to.size(), round_up(address, 64) - address);
+    std::memcpy(to.data(), from, head);
+    stream_copy(to.data() + head, from + head, to.size() - head);
+    stream_fence();
   }
 
   void note_movement() {
@@ -306,7 +334,7 @@ class MpiEngine {
   MpiLink link_;
   std::size_t slot_bytes_;
   double timeout_seconds_;
-  std::unique_ptr<std::byte[]> scratch_;
+  Pages scratch_;
 
   std::deque<Pending> pending_;
   std::deque<RoundState> rounds_;

@@ -95,17 +95,18 @@ class CollectiveScheduler {
     const bool whole = seat_.size <= 2 || request.bytes.size() <= 4096;
     const auto parts = parts_of(request.bytes, even_parts(request.bytes.size()));
     Round scatter;
-    Round share;
     for (std::size_t peer = 0; peer < seat_.size; ++peer) {
       if (peer == root) continue;
       const std::span<std::byte> bytes = whole ? request.bytes : parts[peer];
       if (seat_.rank == root) append(scatter.sends, {peer, bytes}, message_bytes(request));
       if (seat_.rank == peer) append(scatter.receives, {root, bytes}, message_bytes(request));
     }
-    if (!whole) gather(share, parts, message_bytes(request), root);
-    return make("broadcast", request,
-                concat(" of ", request.bytes.size(), " bytes from rank ", root), 0,
-                std::move(scatter), std::move(share));
+    const std::string what = concat(" of ", request.bytes.size(), " bytes from rank ", root);
+    // With only one round, the next collective can begin before this one has ended.
+    if (whole) return make("broadcast", request, what, 0, std::move(scatter));
+    Round share;
+    gather(share, parts, message_bytes(request), root);
+    return make("broadcast", request, what, 0, std::move(scatter), std::move(share));
   }
 
   /// Leaves out what a rank sends itself.

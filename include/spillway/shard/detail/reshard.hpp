@@ -1,17 +1,16 @@
-// The two steps that every change of layout is made of: reducing one mesh dim, and moving boxes.
+// Moves a tensor's boxes from the ranks that hold them to the ranks that want them.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <exception>
 #include <span>
 #include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
-#include <variant>
 #include <vector>
 
+#include <spillway/comm/detail/tell_others.hpp>
 #include <spillway/shard/dense_tensor.hpp>
 #include <spillway/shard/detail/overlap.hpp>
 #include <spillway/shard/device_mesh.hpp>
@@ -30,17 +29,6 @@ inline Layout with_placements(const Layout& layout, const Placements& placements
 
 inline std::string change_label(const Layout& from, const Layout& to) {
   return concat(to_string(from), " to ", to_string(to.placements()));
-}
-
-/// Starts a collective and waits for it. If this rank cannot take part, the others are told.
-template <Communicator Comm, class Start>
-void run_or_abandon(const Comm& comm, Start start) {
-  try {
-    comm.wait(start());
-  } catch (const std::exception& error) {
-    comm.abandon(error.what());
-    throw;
-  }
 }
 
 /// The boxes that go to or come from one peer, as one run of bytes.
@@ -90,7 +78,7 @@ class Parcel {
 inline DenseTensor narrow(int rank, const Layout& from, const ConstTensorView& local,
                           const Layout& to) {
   DenseTensor result = DenseTensor::allocate(to.dtype(), to.local_shape(rank));
-  copy_overlaps(overlaps_of(from.pieces(rank), to.pieces(rank)), local, result.view);
+  copy_overlaps(overlaps_of(held_runs(from, rank), held_runs(to, rank)), local, result.view);
   return result;
 }
 
@@ -98,35 +86,35 @@ inline DenseTensor narrow(int rank, const Layout& from, const ConstTensorView& l
 /// hold an element, `serves(sender, receiver)` picks one.
 template <Communicator Comm, class Serves>
 DenseTensor move_boxes(const Comm& comm, const Layout& from, const ConstTensorView& local,
-                       const Layout& to, Serves serves) {
-  const int rank = comm.rank();
-  const std::vector<LayoutPiece> held = from.pieces(rank);
-  const std::vector<LayoutPiece> wanted = to.pieces(rank);
-  DenseTensor result;
-  std::vector<Parcel<const std::byte>> outgoing;
-  std::vector<Parcel<std::byte>> incoming;
-  run_or_abandon(comm, [&] {
-    result = DenseTensor::allocate(to.dtype(), to.local_shape(rank));
+                       const Layout& to, std::string_view label, Serves serves) {
+  return run_or_abandon(comm, [&] {
+    const int rank = comm.rank();
+    const HeldRuns held = held_runs(from, rank);
+    const HeldRuns wanted = held_runs(to, rank);
+    std::vector<Parcel<const std::byte>> outgoing;
+    std::vector<Parcel<std::byte>> incoming;
+    DenseTensor result = DenseTensor::allocate(to.dtype(), to.local_shape(rank));
     if (serves(rank, rank)) copy_overlaps(overlaps_of(held, wanted), local, result.view);
     std::vector<std::span<const std::byte>> send(static_cast<std::size_t>(comm.size()));
     std::vector<std::span<std::byte>> receive(send.size());
     for (int peer = 0; peer < comm.size(); ++peer) {
       const auto index = static_cast<std::size_t>(peer);
       if (peer != rank && serves(rank, peer)) {
-        outgoing.emplace_back(local, overlaps_of(held, to.pieces(peer)), &Overlap::from_offsets);
+        outgoing.emplace_back(local, overlaps_of(held, held_runs(to, peer)),
+                              &Overlap::from_offsets);
         outgoing.back().copy();
         send[index] = outgoing.back().bytes();
       }
       if (peer != rank && serves(peer, rank)) {
-        incoming.emplace_back(result.view, overlaps_of(from.pieces(peer), wanted),
+        incoming.emplace_back(result.view, overlaps_of(held_runs(from, peer), wanted),
                               &Overlap::to_offsets);
         receive[index] = incoming.back().bytes();
       }
     }
-    return comm.all_to_all({.send = send, .receive = receive, .label = change_label(from, to)});
+    comm.wait(comm.all_to_all({.send = send, .receive = receive, .label = label}));
+    for (const auto& parcel : incoming) parcel.copy();
+    return result;
   });
-  for (const auto& parcel : incoming) parcel.copy();
-  return result;
 }
 
 /// `to` has the same Partials as `from`.
@@ -145,78 +133,8 @@ DenseTensor move_to(const DeviceMesh<Comm>& mesh, const PlacedTensor& from, cons
     }
     return true;
   };
-  return move_boxes(mesh.comm(), from.layout, from.local.view, to, serves);
-}
-
-/// Reduces over `dim` of the mesh, where `to` narrows the layout by a cut on that dim.
-template <Communicator Comm>
-DenseTensor reduce_scatter_to(const DeviceMesh<Comm>& mesh, std::size_t dim, ReduceOp op,
-                              const PlacedTensor& from, const Layout& to) {
-  const TensorView& local = from.local.view;
-  const std::vector<LayoutPiece> held = from.layout.pieces(mesh.rank());
-  DenseTensor result;
-  DenseTensor packed;
-  run_or_abandon(mesh.comm(dim), [&] {
-    std::vector<std::size_t> part_bytes;
-    std::vector<std::pair<Shape, std::vector<Overlap>>> parts;
-    std::size_t total = 0;
-    bool in_place = true;  // Whether the parts already lie side by side.
-    for (std::int64_t coordinate = 0; coordinate < mesh.shape()[dim]; ++coordinate) {
-      const int peer = mesh_neighbour(mesh.shape(), mesh.rank(), dim, coordinate);
-      parts.emplace_back(to.local_shape(peer), overlaps_of(held, to.pieces(peer)));
-      for (const Overlap& overlap : parts.back().second) {
-        const auto run = contiguous_bytes(local, overlap.from_offsets, overlap.sizes);
-        in_place = in_place && run && run->data() == local.data() + total;
-      }
-      total += part_bytes.emplace_back(to.local_bytes(peer));
-    }
-    if (!in_place) {
-      packed = DenseTensor::allocate(DType::u8, {total});
-      std::byte* next = packed.view.data();
-      for (const auto& [shape, overlaps] : parts) {
-        const TensorView part(next, to.dtype(), shape);
-        copy_overlaps(overlaps, local, part);
-        next += part.size_bytes();
-      }
-    }
-    result = DenseTensor::allocate(to.dtype(), to.local_shape(mesh.rank()));
-    return mesh.comm(dim).reduce_scatter(
-        {.input = (in_place ? local : packed.view).bytes().first(total),
-         .output = result.view.bytes(),
-         .part_bytes = part_bytes,
-         .dtype = to.dtype(),
-         .op = op,
-         .label = change_label(from.layout, to)});
-  });
-  return result;
-}
-
-/// Reduces the Partial on `dim` of the mesh. It scatters the result if that is a step towards
-/// `target`, and else replicates it.
-template <Communicator Comm>
-PlacedTensor reduce_dim(const DeviceMesh<Comm>& mesh, std::size_t dim, const PlacedTensor& from,
-                        const Layout& target) {
-  Placements next = from.layout.placements();
-  const ReduceOp op = std::get<Partial>(next[dim]).op;
-  if (const auto cut = cut_dim(target.placements()[dim])) {
-    const bool sole_cut = std::none_of(
-        next.begin(), next.end(), [&](const Placement& other) { return cut_dim(other) == cut; });
-    next[dim] = target.placements()[dim];
-    if (sole_cut || (next == target.placements() && narrows(from.layout, target))) {
-      const Layout to = with_placements(target, next);
-      return {to, reduce_scatter_to(mesh, dim, op, from, to)};
-    }
-  }
-  next[dim] = Replicate{};
-  PlacedTensor result{with_placements(target, next), {}};
-  run_or_abandon(mesh.comm(dim), [&] {
-    result.local = narrow(mesh.rank(), from.layout, from.local.view, result.layout);
-    return mesh.comm(dim).all_reduce({.bytes = result.local.view.bytes(),
-                                      .dtype = target.dtype(),
-                                      .op = op,
-                                      .label = change_label(from.layout, result.layout)});
-  });
-  return result;
+  return move_boxes(mesh.comm(), from.layout, from.local.view, to, change_label(from.layout, to),
+                    serves);
 }
 
 }  // namespace spillway::detail

@@ -4,6 +4,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <functional>
 #include <iterator>
 #include <memory>
 #include <optional>
@@ -51,6 +52,14 @@ using ElementOf = std::iter_value_t<decltype(std::begin(std::declval<T&>()))>;
 template <class T>
 concept RangeOfNodes = requires(T& range) { std::begin(range) != std::end(range); } &&
                        !std::is_arithmetic_v<ElementOf<T>> && !std::same_as<ElementOf<T>, T>;
+
+/// A set or a map whose order differs from one process to another.
+template <class T>
+concept Unordered =
+    requires { typename T::hasher; } ||
+    (OwnsOne<typename T::key_type> && (is_instance<typename T::key_compare, std::less> ||
+                                       is_instance<typename T::key_compare, std::greater> ||
+                                       is_instance<typename T::key_compare, std::owner_less>));
 
 template <class T>
 concept ListsItsTypes = is_instance<T, std::optional> || is_instance<T, std::variant> ||
