@@ -37,7 +37,8 @@ host_tests = {
   'store': {'files': ['store/store', 'store/steps', 'store/store_model'], 'threads': true},
   'lease-allocation': {'files': ['store/allocation'], 'hooked': true},
   'fully-shard': {'files': ['store/fully_shard'], 'ranks': 4, 'alone': false},
-  'optim': {'files': ['optim/optimizer'], 'threads': true},
+  'optim': {'files': ['optim/optimizer', 'optim/safety', 'optim/optimizer_model'], 'threads': true},
+  'optim-sharded': {'files': ['optim/optimizer_ranks'], 'ranks': 4, 'alone': false},
   'safetensors': {'files': ['checkpoint/safetensors', 'checkpoint/folder']},
   'checkpoint': {'files': ['checkpoint/save', 'checkpoint/series', 'checkpoint/crash']},
   'sharded-checkpoint': {'files': ['checkpoint/sharded'], 'ranks': 8, 'alone': false},
@@ -231,6 +232,25 @@ if gpu_only
 endif
 
 subdir('compile')
+
+# A program of its own, since a linker would mix its inline functions with those of the others.
+if get_option('b_sanitize') == 'none'
+  test(
+    'optim-fast-math',
+    executable(
+      'optim-fast-math',
+      'optim/fast_math.cpp',
+      cpp_args: meson.get_compiler('cpp').get_supported_arguments(
+        '-ffast-math',
+        '-march=native',
+        '-Wno-nan-infinity-disabled',
+      ),
+      include_directories: '.',
+      dependencies: spillway_dep,
+      override_options: ['optimization=2'],
+    ),
+  )
+endif
 
 # Scripts, which run programs as a user would. Under sanitizers, these leave out the cases that only
 # repeat the same code on more numbers.

@@ -54,7 +54,7 @@ void train(const MpiComm& world, int tp, std::uint32_t last_step,
     const std::size_t first = optimizer.tensors().size();
     optimizer.add(id);
     const std::vector<TiledTensor> tensors = optimizer.tensors();
-    for (const TiledTensor& tensor : std::span(tensors).subspan(first)) {  // It, and its moments.
+    for (const TiledTensor& tensor : std::span(tensors).subspan(first)) {  // It, and its state.
       parts.push_back({store.info(tensor.id).name, layout, mesh.rank(), tensor});
     }
     return id;

@@ -40,6 +40,7 @@ struct Versioned {
     const auto next = [&] { return static_cast<std::byte>(++count % 251); };
     for (const std::vector<TiledTensor>& tensors : {optimizer.tensors(), extra}) {
       for (const TiledTensor& tensor : tensors) {
+        if (detail::is_optional(detail::role_of(store, tensor.id))) continue;  // Not in version 1.
         for (const TensorId tile : detail::tiles_of(store, tensor.id, 1000)) visit(tile, next);
       }
     }

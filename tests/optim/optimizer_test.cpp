@@ -1,104 +1,14 @@
 #include <spillway/optim/optimizer.hpp>
 
-#include <cmath>
-#include <random>
-
-#include "support/faulty_io.hpp"
-#include "support/store.hpp"
-#include "support/test.hpp"
+#include "optim/bench.hpp"
+#include "optim/digest.hpp"
+#include "optim/reference.hpp"
 
 using namespace spillway;
 using namespace spillway::test;
+using namespace spillway::test::optim;
 
 namespace {
-
-using Store = TensorStore<CpuAccelerator, FaultyIo>;
-using Floats = std::vector<float>;
-constexpr float infinity = std::numeric_limits<float>::infinity();
-
-Floats random_floats(std::int64_t count, std::uint64_t seed) {
-  std::mt19937_64 random(seed);
-  Floats values(static_cast<std::size_t>(count));
-  for (float& value : values) value = static_cast<float>(random() >> 40) * 0x1p-23F - 1;
-  return values;
-}
-
-std::vector<std::byte> encoded(const Floats& values, DType dtype) {
-  std::vector<std::byte> bytes(dtype.bytes(std::ssize(values)));
-  if (dtype != DType::f32) detail::FloatArray<std::byte>{bytes.data(), dtype}.narrow(0, values);
-  if (dtype == DType::f32) std::ranges::copy(std::as_bytes(std::span(values)), bytes.begin());
-  return bytes;
-}
-
-/// A store with ways to move floats in and out, in ranges that are not the optimizer's.
-struct Bench {
-  explicit Bench(std::size_t budget = unlimited)
-      : store({.budget = budget, .swap_dirs = {dir.path()}}, FaultyIo(faults)) {}
-
-  template <class Visit>
-  void for_each_range(TensorId id, Visit visit) {
-    const TensorInfo info = store.info(id);
-    std::size_t offset = 0;
-    for (const TensorId range :
-         detail::tiles_of(store, id, detail::rows_in(50_KiB, info.dtype, info.shape))) {
-      visit(range, offset);
-      offset += info.dtype.bytes(store.info(range).shape.elements());
-    }
-  }
-
-  void add(TensorId id, const Floats& values) {
-    const auto bytes = encoded(values, store.info(id).dtype);
-    for_each_range(id, [&](TensorId range, std::size_t offset) {
-      const TensorInfo info = store.info(range);
-      store.accumulate(range, {bytes.data() + offset, info.dtype, info.shape}, ReduceOp::sum);
-    });
-  }
-
-  TensorId make(const std::string& name, Shape shape, const Floats& values,
-                DType dtype = DType::f32) {
-    const TensorId id = store.create(name, dtype, shape);
-    add(id, values);
-    return id;
-  }
-
-  Floats get(TensorId id) {
-    Floats values;
-    for_each_range(id, [&](TensorId range, std::size_t) {
-      const auto lease = store.read(range);
-      Floats spare(static_cast<std::size_t>(lease.view().shape().elements()));
-      const detail::FloatArray<const std::byte> array{lease.bytes().data(), lease.view().dtype()};
-      const float* first = array.widened(0, spare);
-      values.insert(values.end(), first, first + spare.size());
-    });
-    return values;
-  }
-
-  TempDir dir;
-  FaultPlan faults;
-  Store store;
-};
-
-/// The published algorithms, one element at a time in doubles.
-struct Reference {
-  void step(const AdamW& rule, double gradient) {
-    ++steps;
-    weight -= rule.learning_rate * rule.weight_decay * weight;
-    first = rule.beta1 * first + (1 - rule.beta1) * gradient;
-    second = rule.beta2 * second + (1 - rule.beta2) * gradient * gradient;
-    weight -= rule.learning_rate * first / (1 - std::pow(rule.beta1, steps)) /
-              (std::sqrt(second / (1 - std::pow(rule.beta2, steps))) + rule.epsilon);
-  }
-  void step(const Sgd& rule, double gradient) {
-    gradient += rule.weight_decay * weight;
-    if (rule.momentum != 0) {
-      first = steps++ == 0 ? gradient : rule.momentum * first + (1 - rule.dampening) * gradient;
-      gradient = rule.nesterov ? gradient + rule.momentum * first : first;
-    }
-    weight -= rule.learning_rate * gradient;
-  }
-
-  double weight = 0, first = 0, second = 0, steps = 0;
-};
 
 /// Two groups, a falling rate, a gradient scale, and clipping that acts in some steps only.
 template <class Rule>
@@ -109,35 +19,28 @@ void check_against_reference(Rule first, Rule second) {
   Optimizer optimizer(bench.store, first, {.max_gradient_norm = limit});
   optimizer.add_group(second);
   std::array<TensorId, 2> ids;
-  std::array<std::vector<Reference>, 2> expected;
+  Reference<Rule> expected{{first, second}, limit};
   for (std::size_t group = 0; group < 2; ++group) {
     const Floats start = random_floats(count, group);
     ids[group] = bench.make(detail::concat('w', group), {count}, start);
     optimizer.add(ids[group], {.group = group});
-    for (const float value : start) expected[group].push_back({.weight = value});
+    expected.add({start.begin(), start.end()}, group);
   }
   for (std::uint64_t step = 1; step <= 6; ++step) {
     const double scale = step % 2 == 0 ? 0.25 : 1;
     optimizer.group(1).learning_rate = second.learning_rate / static_cast<double>(step);
+    expected.groups[1] = optimizer.group(1);
     const std::array gradients{random_floats(count, 10 * step),
                                random_floats(count, 10 * step + 1)};
-    double squares = 0;
     for (std::size_t group = 0; group < 2; ++group) {
       bench.add(optimizer.gradient(ids[group]), gradients[group]);
-      for (const double value : gradients[group]) squares += value * value;
+      expected.parameters[group].gradient.emplace(gradients[group].begin(), gradients[group].end());
     }
-    const double norm = std::sqrt(squares) * scale;
+    const double norm = expected.step(scale);
     CHECK((norm > limit) == (step % 2 == 1));
     CHECK(std::abs(optimizer.step({.gradient_scale = scale}).gradient_norm - norm) < 1e-12);
     for (std::size_t group = 0; group < 2; ++group) {
-      const Floats weights = bench.get(ids[group]);
-      double worst = 0;
-      for (std::size_t i = 0; i < weights.size(); ++i) {
-        expected[group][i].step(optimizer.group(group),
-                                gradients[group][i] * scale * std::min(1.0, limit / (norm + 1e-6)));
-        worst = std::max(worst, std::abs(weights[i] - expected[group][i].weight));
-      }
-      CHECK(worst < 2e-6);
+      CHECK(largest_error(bench.get(ids[group]), expected.parameters[group].weights) < 2e-6);
     }
   }
   CHECK(optimizer.steps() == 6);
@@ -216,6 +119,7 @@ TEST_CASE("the bits do not depend on the budget, tiles, threads or order") {
     for (const Setup& setup :
          {Setup{.options = {.threads = 3}}, Setup{.options = {.tile_bytes = 1}, .in_parts = true},
           Setup{.budget = 384_KiB},  // Less than the largest parameter alone.
+          Setup{.budget = 384_KiB, .options = {.tile_bytes = 1_GiB}},
           Setup{.budget = 1_MiB,
                 .options = {.threads = 2, .tile_bytes = 150_KiB},
                 .planned = true}}) {
@@ -224,6 +128,10 @@ TEST_CASE("the bits do not depend on the budget, tiles, threads or order") {
   };
   check(AdamW{.learning_rate = 0.01});
   check(Sgd{.learning_rate = 0.1, .momentum = 0.9});
+}
+
+TEST_CASE("the usual flags give the digest that -ffast-math must") {
+  CHECK(digest_of_training<TensorStore<>>(1) == expected_digest);
 }
 
 TEST_CASE("a 16-bit parameter is its f32 master, rounded") {
@@ -351,9 +259,10 @@ TEST_CASE("misuse of an optimizer is refused by name") {
   optimizer.set_learning_rate(std::nan(""));
   refused([&] { optimizer.step(); }, "learning_rate");
   optimizer.set_learning_rate(0.1);
+  bench.add(optimizer.gradient(weights), {1, 2, 3, 4});
   optimizer.begin_step();
   refused([&] { optimizer.gradient_ready(weights); }, "call update");
-  refused([&] { optimizer.add(store.create("late", DType::f32, {4})); }, "'late'");
+  refused([&] { optimizer.zero_gradients(); }, "finish_step");
 }
 
 }  // namespace

@@ -79,7 +79,7 @@ std::filesystem::path save_checkpoint(Store& store, const std::filesystem::path&
       dir, [&] { return state; }, options.keep);
 }
 
-/// The same, of an optimizer's parameters, state and step count.
+/// The same, of an optimizer's parameters, state, gradients and step counts.
 template <class Store, class Rule, class Sum>
 std::filesystem::path save_checkpoint(Store& store, const std::filesystem::path& dir,
                                       const Optimizer<Store, Rule, Sum>& optimizer,

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <spillway/comm/communicator.hpp>
+#include <spillway/optim/detail/roles.hpp>
 #include <spillway/optim/tiling.hpp>
 #include <spillway/shard/layout.hpp>
 
@@ -25,11 +26,13 @@ namespace detail {
 template <class Store>
 TensorPart part_in_store(Store& store, const TiledTensor& tensor, int rank, int ranks) {
   TensorInfo info = store.info(tensor.id);
-  if (ranks > 1 && !store.local_part(tensor.id).sharded) {
+  const bool is_count = role_of(store, tensor.id) == Role::count;
+  if (ranks > 1 && !is_count && !store.local_part(tensor.id).sharded) {
     fail(Errc::invalid_argument, "tensor '", info.name,
          "' is each rank's own; say how the ranks' tensors relate in a TensorPart");
   }
-  const Placement placement = info.shape.rank() == 0 ? Placement(Replicate{}) : Shard{0};
+  const Placement placement =
+      is_count || info.shape.rank() == 0 ? Placement(Replicate{}) : Shard{0};
   return {std::move(info.name), Layout(info.dtype, info.shape, {ranks}, {placement}), rank, tensor};
 }
 

@@ -4,16 +4,16 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <string>
 
 #include <spillway/core/dtype.hpp>
+#include <spillway/optim/detail/exact.hpp>
 
 namespace spillway {
 
 struct OptimizerOptions {
   /// Gradients are scaled down so that their global 2-norm is at most this.
-  double max_gradient_norm = std::numeric_limits<double>::infinity();
+  double max_gradient_norm = detail::infinite;
   /// Skips a step in which a gradient is not finite. With neither this nor clipping, no norm is
   /// taken, which saves a pass over the gradients.
   bool skip_non_finite = true;

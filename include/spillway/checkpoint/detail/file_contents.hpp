@@ -46,7 +46,7 @@ class FileContents {
       : parts_(parts), piece_(piece) {
     for (std::size_t i = 0; i < parts.size(); ++i) {
       const TensorPart part = parts[i];
-      if (piece >= pieces_to_save(part).size()) continue;
+      if (parts.is_left_out(i) || piece >= pieces_to_save(part).size()) continue;
       order_.emplace_back(-std::countr_zero(part.layout.dtype().block_bytes()), i);
     }
     std::sort(order_.begin(), order_.end());  // With the widest elements first, each is aligned.

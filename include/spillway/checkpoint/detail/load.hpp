@@ -85,15 +85,20 @@ void check_names(const SavedTensors& saved, const PartList<Store>& parts, bool s
       return safetensors::dtype_name(dtype, part.name) + json_of(shape).dump();
     };
     const SavedTensor* const tensor = saved.find(part.name);
-    if (tensor == nullptr) missing.add(shown(part.name));
+    const bool optional = is_optional(parts.role(part));
+    if (tensor == nullptr && !optional) missing.add(shown(part.name));
     if (tensor == nullptr) continue;
     wanted[static_cast<std::size_t>(tensor - saved.tensors().data())] = true;
+    if (optional && tensor->boxes.empty()) continue;
     if (tensor->dtype == part.layout.dtype() && tensor->shape == part.layout.shape()) continue;
     mismatched.add(concat(shown(part.name), " (saved as ", spelled(tensor->dtype, tensor->shape),
                           ", wanted as ", spelled(part.layout.dtype(), part.layout.shape()), ')'));
   }
   for (std::size_t i = 0; i < wanted.size(); ++i) {
-    if (!wanted[i]) unexpected.add(shown(saved.tensors()[i].name));
+    const SavedTensor& tensor = saved.tensors()[i];
+    const auto ends_name = [&](std::string_view suffix) { return tensor.name.ends_with(suffix); };
+    if (tensor.boxes.empty() && std::ranges::any_of(optional_suffixes, ends_name)) continue;
+    if (!wanted[i]) unexpected.add(shown(tensor.name));
   }
   const std::string report =
       missing.as("missing") + unexpected.as("unexpected") + mismatched.as("mismatched");
@@ -129,9 +134,13 @@ class PartLoader {
   PartLoader(const SavedTensors& saved, const PartList<Store>& parts)
       : saved_(saved), parts_(parts), files_(saved.headers()) {
     for (std::size_t i = 0; i < parts.size(); ++i) {
-      const SavedTensor& tensor = *saved.find(parts[i].name);
-      order_.emplace_back(tensor.boxes.empty() ? nullptr : tensor.boxes[0].entry, i);
-      total_bytes_ += tensor.dtype.bytes(tensor.shape.elements());
+      const SavedTensor* const tensor = saved.find(parts[i].name);
+      if (tensor == nullptr || tensor->boxes.empty()) {
+        zeros_.push_back(i);
+        continue;
+      }
+      order_.emplace_back(tensor->boxes[0].entry, i);
+      total_bytes_ += tensor->dtype.bytes(tensor->shape.elements());
     }
     std::sort(order_.begin(), order_.end());  // As they lie in the files.
   }
@@ -150,6 +159,7 @@ class PartLoader {
 
   /// Checks the bytes again, since these are the ones that will be used.
   void copy() const {
+    for (const std::size_t index : zeros_) parts_.end_load(parts_[index], false);
     for_each_part([&](FileReader& reader, const TensorPart& part, const SavedTensor& tensor) {
       const std::vector<LayoutPiece> pieces = part.layout.pieces(part.rank);
       std::vector<BoxReader> sources;
@@ -160,7 +170,6 @@ class PartLoader {
       }
       for (const PartTile& tile : parts_.tiles(part)) {
         const auto fill = [&](std::span<std::byte> memory) {
-          if (sources.empty()) std::fill(memory.begin(), memory.end(), std::byte{0});
           for (BoxReader& source : sources) {
             source.read_until(
                 tile.bytes.end(), [&](std::uint64_t at, std::span<const std::byte> bytes) {
@@ -170,6 +179,7 @@ class PartLoader {
         };
         reader.is_planning() ? fill({}) : parts_.overwrite(part, tile, fill);
       }
+      if (!reader.is_planning()) parts_.end_load(part, true);
     });
     files_.check_unchanged();
   }
@@ -226,13 +236,14 @@ class PartLoader {
   const PartList<Store>& parts_;
   SavedFiles files_;
   std::vector<std::pair<const SafetensorsEntry*, std::size_t>> order_;
+  std::vector<std::size_t> zeros_;  ///< The parts that are in no file.
   std::uint64_t total_bytes_ = 0;
 };
 
 template <Communicator Comm, class Store>
-TrainingState load(const Comm& comm, const PartList<Store>& parts,
-                   const std::filesystem::path& path, const LoadOptions& options,
-                   LoadDemands demands) {
+TrainingState load(const Comm& comm, PartList<Store> parts, const std::filesystem::path& path,
+                   const LoadOptions& options, LoadDemands demands) {
+  if (demands.optimizer_steps) parts.pass_pending();
   return with_newest(comm, path, "loading", [&](const std::string& name) {
     require_same_parts(comm, parts);
     std::optional<SavedTensors> saved;

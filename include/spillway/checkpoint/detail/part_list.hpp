@@ -40,13 +40,43 @@ class PartList {
     tile_bytes_ = default_tile_bytes(least_budget);
   }
 
+  /// For a load that replaces a step which has begun.
+  void pass_pending() { pending_ = true; }
+
   std::size_t size() const { return given_.size() + tensors_.size(); }
   TensorPart operator[](std::size_t i) const {
-    if (i < given_.size()) return given_[i];
+    if (i < given_.size()) return with_own_layout(given_[i]);
     if constexpr (has_store)
       return part_in_store(store_, tensors_[i - given_.size()], rank_, ranks_);
     fail(Errc::invalid_argument, "extra_tensors are in a store; pass the store too");
   }
+
+  Role role(const TensorPart& part) const {
+    if constexpr (has_store) {
+      if (const auto* tensor = std::get_if<TiledTensor>(&part.data))
+        return role_of(store_, tensor->id);
+    }
+    return Role::none;
+  }
+
+  /// A mark for each part: '0' for an optimizer's tensor of which this rank has written nothing.
+  std::string unwritten() const {
+    std::string marks(size(), '1');
+    if constexpr (has_store) {
+      for (std::size_t i = 0; i < size(); ++i) {
+        const TensorPart part = (*this)[i];
+        if (role(part) != Role::none && store_.is_zero(id_of(part))) marks[i] = '0';
+      }
+    }
+    return marks;
+  }
+  /// Takes each rank's `unwritten`. What no rank has written goes into no file.
+  void leave_out(const std::vector<std::string>& marks) {
+    for (std::size_t i = 0; i < size(); ++i) {
+      left_out_.push_back(std::ranges::all_of(marks, [&](auto& own) { return own[i] == '0'; }));
+    }
+  }
+  bool is_left_out(std::size_t i) const { return i < left_out_.size() && left_out_[i]; }
 
   void check() const {
     std::vector<std::string> names;
@@ -103,8 +133,20 @@ class PartList {
   void overwrite(const TensorPart& part, const PartTile& tile, Use use) const {
     if (const auto* view = std::get_if<TensorView>(&part.data)) return use(view->bytes());
     if constexpr (has_store) {
-      const auto lease = store_.overwrite(tile.id, {.record = false, .host = true});
+      const auto lease =
+          store_.overwrite(tile.id, {.record = false, .host = true, .pending = pending_});
       use(lease.bytes());
+    }
+  }
+  /// Ends the load of a part, of which no file had anything unless it is `filled`.
+  void end_load(const TensorPart& part, bool filled) const {
+    if (const auto* view = std::get_if<TensorView>(&part.data)) {
+      if (!filled) std::ranges::fill(view->bytes(), std::byte{0});
+    } else if constexpr (has_store) {
+      if (!filled) store_.discard(store_.local(id_of(part)), {.pending = pending_});
+      if (is_gradient(role(part))) {
+        set_role(store_, id_of(part), filled ? Role::loaded_gradient : Role::gradient);
+      }
     }
   }
   void prefetch([[maybe_unused]] TensorId tile) const {
@@ -139,6 +181,23 @@ class PartList {
   }
 
  private:
+  static TensorId id_of(const TensorPart& part) { return std::get<TiledTensor>(part.data).id; }
+
+  /// A parameter's layout serves for its gradient and its count too.
+  TensorPart with_own_layout(TensorPart part) const {
+    if constexpr (has_store) {
+      const Role kind = role(part);
+      if (!is_optional(kind)) return part;
+      const TensorInfo info = store_.info(id_of(part));
+      const Layout given = part.layout;
+      const Shape& mesh = given.mesh_shape();
+      part.layout = kind == Role::count
+                        ? Layout(info.dtype, info.shape, mesh, Placements(mesh.rank(), Replicate{}))
+                        : Layout(info.dtype, given.shape(), mesh, given.placements());
+    }
+    return part;
+  }
+
   void check(const TensorPart& part) const {
     const auto refuse = [&](const auto&... why) {
       fail(Errc::invalid_argument, "tensor ", shown(part.name), ' ', why...);
@@ -160,6 +219,10 @@ class PartList {
     } else {
       const auto& [id, tile_rows] = std::get<TiledTensor>(part.data);
       if (tile_rows < 0) refuse("has a negative tile_rows");
+      if (!pending_ && store_.is_pending(id)) {
+        fail(Errc::busy, "tensor ", shown(part.name),
+             " waits for an optimizer step that has begun; call finish_step first");
+      }
       if (gathered_) return;
       const TensorInfo whole = store_.info(id);
       compare(whole.dtype,
@@ -189,6 +252,8 @@ class PartList {
   int ranks_;
   std::size_t tile_bytes_ = 0;
   bool gathered_ = false;
+  bool pending_ = false;
+  std::vector<bool> left_out_;
 };
 
 }  // namespace spillway::detail

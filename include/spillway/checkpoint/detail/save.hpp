@@ -67,6 +67,7 @@ JsonMembers write_shards(const PartList<Store>& parts, const std::filesystem::pa
   std::uint64_t total_bytes = 0;
   bool placed = false;
   for (std::size_t i = 0; i < parts.size(); ++i) {
+    if (parts.is_left_out(i)) continue;
     const TensorPart part = parts[i];
     total_bytes += part.layout.dtype().bytes(part.layout.shape().elements());
     files = std::max(files, pieces_to_save(part).size());
@@ -88,15 +89,17 @@ JsonMembers whole_tensors(const PartList<Store>& parts) {
   JsonMembers tensors(",\n");
   for (std::size_t i = 0; i < parts.size(); ++i) {
     const TensorPart part = parts[i];
-    tensors.add(part.name, {{"dtype", safetensors::dtype_name(part.layout.dtype(), part.name)},
-                            {"shape", json_of(part.layout.shape())}});
+    nlohmann::json listed{{"dtype", safetensors::dtype_name(part.layout.dtype(), part.name)},
+                          {"shape", json_of(part.layout.shape())}};
+    if (parts.is_left_out(i)) listed["zeros"] = true;
+    tensors.add(part.name, listed);
   }
   return tensors;
 }
 
 /// `state()` gives this rank's TrainingState.
 template <Communicator Comm, class Store, class State>
-std::filesystem::path save(const Comm& comm, const PartList<Store>& parts,
+std::filesystem::path save(const Comm& comm, PartList<Store> parts,
                            const std::filesystem::path& dir, State state, std::size_t keep) {
   try {
     const std::vector<std::string> states = together(comm, "starting a checkpoint", [&] {
@@ -104,6 +107,7 @@ std::filesystem::path save(const Comm& comm, const PartList<Store>& parts,
       return state_text(state());
     });
     require_same_parts(comm, parts);
+    parts.leave_out(together(comm, "finding unused state", [&] { return parts.unwritten(); }));
     std::optional<PendingCheckpoint> pending;
     const std::string folder = together(comm, "making a checkpoint's folder", [&] {
       return comm.rank() == 0 ? pending.emplace(dir).folder().filename().native() : "";

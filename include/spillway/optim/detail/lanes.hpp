@@ -2,9 +2,7 @@
 // spelled out because compilers do not vectorise a square root that might set errno.
 #pragma once
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
+#if defined(__aarch64__)
 #include <arm_neon.h>
 #endif
 
@@ -15,29 +13,69 @@
 
 #include <spillway/core/detail/half.hpp>
 #include <spillway/core/dtype.hpp>
+#include <spillway/optim/detail/exact.hpp>
 
 namespace spillway::detail {
 
 // Vectors are passed by reference throughout: by value, the wide ones depend on the build's ABI.
+// On x86, -ffast-math would turn a quotient or a root into an estimate, even that of an intrinsic.
 struct FourLanes {
-  using Floats = float __attribute__((vector_size(16)));
+  using Scalar = float;
+  using Value = float __attribute__((vector_size(16)));
+  using Doubles = double __attribute__((vector_size(16)));
 
-  static void take_root(Floats& x) {
+  template <class Vector>
+  static void hide(Vector& x) {
 #if defined(__x86_64__)
-    x = _mm_sqrt_ps(x);
+    __asm__("" : "+x"(x));
 #elif defined(__aarch64__)
-    x = vsqrtq_f32(x);
+    __asm__("" : "+w"(x));
+#else
+    __asm__("" : "+m"(x));
+#endif
+  }
+
+  static void divide(Value& x, const Value& by) {
+#if defined(__x86_64__)
+    __asm__("divps {%1, %0|%0, %1}" : "+x"(x) : "x"(by));
+#else
+    hide(x /= by);
+#endif
+  }
+
+  static void take_root(Value& x) {
+#if defined(__x86_64__)
+    __asm__("sqrtps %0, %0" : "+x"(x));
+#elif defined(__aarch64__)
+    hide(x = vsqrtq_f32(x));
 #else
     for (int lane = 0; lane < 4; ++lane) x[lane] = std::sqrt(x[lane]);
+    hide(x);
 #endif
+  }
+
+  static void widen(Doubles& to, const float* from) {
+    to = Doubles{double(from[0]), double(from[1])};
   }
 };
 
 #if defined(__x86_64__)
 struct EightLanes {
-  using Floats = float __attribute__((vector_size(32)));
+  using Scalar = float;
+  using Value = float __attribute__((vector_size(32)));
+  using Doubles = double __attribute__((vector_size(32)));
 
-  [[gnu::target("avx2")]] static void take_root(Floats& x) { x = _mm256_sqrt_ps(x); }
+  template <class Vector>
+  [[gnu::target("avx2")]] static void hide(Vector& x) {
+    __asm__("" : "+x"(x));
+  }
+  [[gnu::target("avx2")]] static void divide(Value& x, const Value& by) {
+    __asm__("vdivps {%1, %0, %0|%0, %0, %1}" : "+x"(x) : "x"(by));
+  }
+  [[gnu::target("avx2")]] static void take_root(Value& x) { __asm__("vsqrtps %0, %0" : "+x"(x)); }
+  [[gnu::target("avx2")]] static void widen(Doubles& to, const float* from) {
+    to = Doubles{double(from[0]), double(from[1]), double(from[2]), double(from[3])};
+  }
 };
 
 template <class Body>
@@ -51,8 +89,8 @@ template <class Body>
   body(FourLanes{});
 }
 
-/// Calls `body(lanes)`, compiled once for each width. Being out of line, it rounds alike for every
-/// caller, even where the compiler fuses multiplications and additions as it pleases.
+/// Calls `body(lanes)`, compiled once for each width. Being out of line, it stays within the life
+/// of its caller's FloatMode.
 template <class Body>
 void run_widest(const Body& body) {
 #if defined(__x86_64__)
@@ -97,6 +135,16 @@ struct FloatArray {
   void narrow(std::size_t first, std::span<const float> values) const {
     const auto convert = [from = values.data(), count = values.size()]<class Half>(Half* to) {
       for_each_index(count, [=](std::size_t i) { to[i] = Half::from(from[i]); });
+    };
+    dtype == DType::bf16 ? convert(at<Bf16>(first)) : convert(at<F16>(first));
+  }
+
+  /// Takes each 16-bit element from `first` on that is not the rounding of its value in `values`.
+  void refresh(std::size_t first, std::span<float> values) const {
+    const auto convert = [to = values.data(), count = values.size()]<class Half>(const Half* from) {
+      for_each_index(count, [=](std::size_t i) {
+        if (Half::from(to[i]).bits != from[i].bits) to[i] = from[i].to_float();
+      });
     };
     dtype == DType::bf16 ? convert(at<Bf16>(first)) : convert(at<F16>(first));
   }

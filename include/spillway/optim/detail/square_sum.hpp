@@ -21,9 +21,12 @@ constexpr std::int64_t group_rows(std::int64_t row_elements) {
 
 class SquareSum {
  public:
-  /// Adds the squares of one group.
+  /// A group is summed in stretches of this many elements, so it may be cut at their ends.
+  static constexpr std::size_t stretch = 2048;
+
+  /// Adds the squares of one group. This and `value` need a FloatMode that keeps subnormals.
   void add_group(const FloatArray<const std::byte>& values, std::size_t first, std::size_t count) {
-    std::array<float, 2048> spare;
+    std::array<float, stretch> spare;
     for (std::size_t at = 0; at < count; at += spare.size()) {
       const std::size_t size = std::min(spare.size(), count - at);
       add(sum_squares(values.widened(first + at, {spare.data(), size}), size));
@@ -31,7 +34,7 @@ class SquareSum {
   }
 
   void merge(const SquareSum& other) {
-    not_finite_ += other.not_finite_;
+    merge_non_finite(other);
     std::uint64_t carry = 0;
     for (std::size_t i = 0; i < digits_.size(); ++i) {
       carry += digits_[i] + other.digits_[i];
@@ -40,19 +43,21 @@ class SquareSum {
     }
   }
 
+  void merge_non_finite(const SquareSum& other) { not_finite_ += other.not_finite_; }
+
   /// Doubles have room for any sum of squared floats, so this is false only if a value was not
   /// finite.
-  bool finite() const { return not_finite_ == 0; }
+  bool finite() const { return is_finite(not_finite_); }
 
   double value() const {
     SquareSum carried;
     carried.merge(*this);
-    double total = not_finite_;
+    ExactDouble total = not_finite_;
     for (std::size_t i = 0; i < digits_.size(); ++i) {
-      total += std::ldexp(static_cast<double>(carried.digits_[i]),
-                          static_cast<int>(i * digit_bits) + least_exponent - 52);
+      total = total + std::ldexp(static_cast<double>(carried.digits_[i]),
+                                 static_cast<int>(i * digit_bits) + least_exponent - 52);
     }
-    return total;
+    return total.value;
   }
 
  private:
@@ -69,32 +74,38 @@ class SquareSum {
   /// A float's square is exact in a double, so a fused multiply-add changes nothing.
   static double sum_squares(const float* values, std::size_t count) {
     double total = 0;
-    run_widest([values, count, &total](auto) {
-      using Doubles = double __attribute__((vector_size(32)));
-      const auto add_four = [](Doubles& sum, const float* from) {
-        const Doubles wide{double(from[0]), double(from[1]), double(from[2]), double(from[3])};
-        sum += wide * wide;
-      };
-      Doubles a{}, b{}, c{}, d{};
+    run_widest([values, count, &total]<class Lanes>(Lanes) {
+      using Doubles = typename Lanes::Doubles;
+      constexpr std::size_t run = 16, width = sizeof(Doubles) / sizeof(double);
+      Doubles sums[run / width]{};
       std::size_t at = 0;
-      for (; at + 16 <= count; at += 16) {
+      for (; at + run <= count; at += run) {
         fetch_ahead_of(values + at);
-        add_four(a, values + at);
-        add_four(b, values + at + 4);
-        add_four(c, values + at + 8);
-        add_four(d, values + at + 12);
+#pragma GCC unroll 8
+        for (std::size_t i = 0; i < run / width; ++i) {
+          Doubles wide;
+          Lanes::widen(wide, values + at + i * width);
+          Lanes::hide(sums[i] += wide * wide);
+        }
       }
-      a = (a + b) + (c + d);
-      double sum = (a[0] + a[1]) + (a[2] + a[3]);
-      for (; at < count; ++at) sum += double(values[at]) * double(values[at]);
-      total = sum;
+      constexpr std::size_t next = 4 / width;  // Any width folds into the same four sums.
+      Doubles folded[next];
+      for (std::size_t i = 0; i < next; ++i) {
+        Lanes::hide(sums[i] += sums[i + next]);
+        Lanes::hide(sums[i + 2 * next] += sums[i + 3 * next]);
+        Lanes::hide(folded[i] = sums[i] + sums[i + 2 * next]);
+      }
+      const auto lane = [&](std::size_t i) { return ExactDouble(folded[i / width][i % width]); };
+      ExactDouble sum = (lane(0) + lane(1)) + (lane(2) + lane(3));
+      for (; at < count; ++at) sum = sum + double(values[at]) * double(values[at]);
+      total = sum.value;
     });
     return total;
   }
 
   void add(double sum) {
-    if (!std::isfinite(sum)) not_finite_ += sum;
-    if (!std::isfinite(sum) || sum == 0) return;
+    if (!is_finite(sum)) not_finite_ += sum;
+    if (!is_finite(sum) || sum == 0) return;
     const auto bits = std::bit_cast<std::uint64_t>(sum);
     constexpr std::uint64_t leading_one = std::uint64_t{1} << 52;
     const std::uint64_t mantissa = bits % leading_one + leading_one;

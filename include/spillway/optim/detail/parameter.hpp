@@ -1,0 +1,283 @@
+// One parameter of an optimizer: its count, its share of the norm, and its way through a step.
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include <spillway/core/detail/checksum.hpp>
+#include <spillway/optim/detail/kernels.hpp>
+#include <spillway/optim/detail/parameter_tensors.hpp>
+#include <spillway/optim/detail/workers.hpp>
+#include <spillway/store/lease.hpp>
+
+namespace spillway::detail {
+
+/// It trusts nothing that it knows of a tensor beyond the store's write count for it.
+template <class Store, class Rule>
+class Parameter {
+ public:
+  Parameter(Store& store, const TensorInfo& info, const ParameterOptions& options)
+      : name(info.name),
+        key(checksum(name)),
+        group(options.group),
+        replica(options.replica),
+        empty(info.shape.elements() == 0),
+        store_(store) {}
+
+  std::string name;
+  std::uint64_t key;  ///< The same on every rank.
+  std::size_t group;
+  bool replica;
+  bool empty;
+  ParameterTensors<Store, Rule> tensors;
+  bool has_gradient = false;  ///< On any rank, in the step that began last.
+
+  /// Starts its count at 0, after `steps` steps of the others.
+  void join(std::uint64_t steps) { store_count(Kernel<Rule>::to_stored(0, steps)); }
+
+  // The gradient ---------------------------------------------------------------------------------
+
+  bool gradient_is_written() const { return !store_.is_zero(tensors.whole.gradient); }
+  bool is_measured() const { return measured_at_ == store_.write_count(tensors.whole.gradient); }
+  void drop_gradient() { store_.discard(store_.local(tensors.whole.gradient)); }
+
+  /// Of this rank's part. `reading(tile)` is called as each tile is leased.
+  template <class Reading>
+  const SquareSum& squares(Workers& workers, Reading reading) {
+    if (is_measured()) return squares_;
+    const std::uint64_t writes = store_.write_count(tensors.whole.gradient);
+    const std::size_t tiles = gradient_is_written() ? tensors.tiles.size() : 0;
+    const std::size_t size = tensors.group_elements;
+    SquareSum total;
+    std::mutex total_mutex;
+    for (std::size_t at = 0; at < tiles; ++at) {
+      const auto lease = store_.read(tensors.tiles[at].gradient, own_access());
+      reading(at);
+      const ConstTensorView view = lease.view();
+      const FloatArray<const std::byte> values{view.data(), view.dtype()};
+      workers.run(static_cast<std::size_t>(view.shape().elements()), round_up(piece_elements, size),
+                  [&](std::size_t first, std::size_t end) {
+                    const FloatMode mode;
+                    SquareSum part;
+                    for (; first < end; first += size) {
+                      part.add_group(values, first, std::min(size, end - first));
+                    }
+                    const std::lock_guard lock(total_mutex);
+                    total.merge(part);
+                  });
+    }
+    measured_at_ = writes;
+    return squares_ = total;
+  }
+
+  // Before a step --------------------------------------------------------------------------------
+
+  /// The first of its tensors that is leased, or no id.
+  TensorId leased() const {
+    TensorId found;
+    tensors.whole.for_each(tensors.state_count, [&](TensorId id) {
+      if (store_.is_leased(id) && found == TensorId()) found = id;
+    });
+    return found;
+  }
+
+  /// Whether an update with this many states would write more tensors than any before it.
+  bool would_grow(std::size_t states) const {
+    return !written_states_ || states > *written_states_;
+  }
+
+  /// Takes an update's leases and changes nothing, which makes the store find room for the result.
+  void rehearse(std::size_t states) {
+    for (const Tile& tile : tensors.tiles) {
+      lease(tile, states, true, {.record = false, .host = true}, [] {});
+    }
+  }
+
+  // In a step ------------------------------------------------------------------------------------
+
+  bool waits() const { return waits_; }
+  /// Whether this tile has yet to be updated.
+  bool waits_at(std::size_t tile) const { return waits_ && has_gradient && tile >= updated_tiles_; }
+
+  /// Fixes its update in step number `steps`, and keeps others from its tensors until that is done.
+  /// It needs a FloatMode.
+  void begin(const Rule& rule, double scale, std::uint64_t steps) {
+    if ((has_gradient || empty) && Kernel<Rule>::states(rule) != 0) ++count_;
+    if (has_gradient) kernel_.emplace(rule, count_, scale);
+    count_to_store_ = Kernel<Rule>::to_stored(count_, steps);
+    count_writes_ = store_.write_count(tensors.count);
+    updated_tiles_ = dropped_tiles_ = 0;
+    if (has_gradient || count_to_store_ != stored_count_) set_waiting(true);
+  }
+
+  /// After an exception it goes on from where it stopped. `updating(tile)` is as for `squares`.
+  template <class Updating>
+  void update(Workers& workers, Updating updating) {
+    if (has_gradient) {
+      const bool refresh = weight_writes_ != store_.write_count(tensors.whole.weights);
+      for (; dropped_tiles_ < tensors.tiles.size(); ++dropped_tiles_) {
+        const Tile& tile = tensors.tiles[dropped_tiles_];
+        if (updated_tiles_ == dropped_tiles_) {
+          update_tile(workers, tile, refresh, [&] { updating(updated_tiles_); });
+          ++updated_tiles_;
+        }
+        store_.discard(tile.gradient, own_access());
+      }
+      weight_writes_ = store_.write_count(tensors.whole.weights);
+      written_states_ = std::max(written_states_.value_or(0), kernel_->states());
+    }
+    store_count(count_to_store_);
+    set_waiting(false);
+  }
+
+  void prefetch_gradient(std::size_t at) {
+    store_.prefetch(tensors.tiles[at].gradient, own_access());
+  }
+  void prefetch(std::size_t at) {
+    const Tile& tile = tensors.tiles[at];
+    prefetch_gradient(at);
+    store_.prefetch(tile.has_master() ? tile.master : tile.weights, own_access());
+    for (std::size_t i = 0; i < kernel_->states(); ++i)
+      store_.prefetch(tile.states[i], own_access());
+  }
+
+  // After a load ---------------------------------------------------------------------------------
+
+  void cancel_update() {
+    if (waits_) set_waiting(false);
+  }
+
+  /// Takes its count and its gradient from its tensors. A load that has passed over the count is
+  /// of a format that has neither.
+  void restore(std::uint64_t steps) {
+    const TensorId gradient = tensors.whole.gradient;
+    if (count_writes_ == store_.write_count(tensors.count)) {
+      store_.discard(tensors.count);
+      count_writes_ = store_.write_count(tensors.count);
+      drop_gradient();
+    } else if (role_of(store_, gradient) == Role::loaded_gradient) {
+      set_role(store_, gradient, Role::gradient);
+    } else if (holds_zeros([](const Tile& tile) { return tile.gradient; })) {
+      drop_gradient();
+    }
+    stored_count_ = load_count();
+    count_ = Kernel<Rule>::from_stored(stored_count_, steps, [&] {
+      return holds_zeros([](const Tile& tile) { return tile.states[0]; });
+    });
+    weight_writes_.reset();
+    written_states_.reset();
+  }
+
+ private:
+  using Access = typename Store::Access;
+
+  /// What a thread takes at a time: some tens of microseconds of work.
+  static constexpr std::size_t piece_elements = std::size_t{1} << 15;
+  static constexpr std::uint64_t digit_limit = 1 << 24;
+
+  /// The kernels run on the host, wherever the engine computes.
+  static Access own_access(bool record = true) {
+    return {.record = record, .host = true, .pending = true};
+  }
+
+  struct Leases {
+    ReadLease gradient{};
+    WriteLease weights{};  ///< The master, if there is one.
+    std::array<WriteLease, max_states> states{};
+    WriteLease halves{};
+  };
+
+  /// The lease that may lose contents comes last, so a failure changes nothing.
+  template <class Fetched>
+  Leases lease(const Tile& tile, std::size_t states, bool read_halves, const Access& access,
+               Fetched fetched) {
+    Leases leases;
+    leases.gradient = store_.read(tile.gradient, access);
+    leases.weights = store_.update(tile.has_master() ? tile.master : tile.weights, access);
+    for (std::size_t i = 0; i < states; ++i)
+      leases.states[i] = store_.update(tile.states[i], access);
+    fetched();
+    if (tile.has_master()) {
+      leases.halves = read_halves ? store_.update(tile.weights, access)
+                                  : store_.overwrite(tile.weights, access);
+    }
+    return leases;
+  }
+
+  template <class Fetched>
+  void update_tile(Workers& workers, const Tile& tile, bool refresh, Fetched fetched) {
+    const Leases leases = lease(tile, kernel_->states(), refresh, own_access(), fetched);
+    const auto floats = [](const WriteLease& of) { return of.view().as<float>().data(); };
+    TileMemory memory{.weights = floats(leases.weights),
+                      .gradients = {leases.gradient.view().data(), leases.gradient.view().dtype()}};
+    for (std::size_t i = 0; i < kernel_->states(); ++i) memory.states[i] = floats(leases.states[i]);
+    if (tile.has_master()) {
+      memory.halves = {leases.halves.view().data(), leases.halves.view().dtype()};
+      memory.refresh_master = refresh;
+    }
+    workers.run(
+        leases.weights.bytes().size() / sizeof(float), piece_elements,
+        [&](std::size_t first, std::size_t end) { update_elements(*kernel_, memory, first, end); });
+  }
+
+  void set_waiting(bool waits) {
+    const auto mark = [&](TensorId id) { store_.set_pending(id, waits); };
+    if (has_gradient) tensors.whole.for_each(tensors.state_count, mark);
+    mark(tensors.count);
+    waits_ = waits;
+  }
+
+  void store_count(std::uint64_t value) {
+    if (value != stored_count_) {
+      const auto lease = store_.overwrite(tensors.count, own_access(false));
+      std::uint64_t rest = value;
+      for (float& digit : lease.view().template as<float>()) {
+        digit = static_cast<float>(std::exchange(rest, rest / digit_limit) % digit_limit);
+      }
+      stored_count_ = value;
+    }
+    count_writes_ = store_.write_count(tensors.count);
+  }
+
+  std::uint64_t load_count() {
+    if (store_.is_zero(tensors.count)) return 0;
+    const auto lease = store_.read(tensors.count, own_access(false));
+    std::uint64_t value = 0, unit = 1;
+    for (const double digit : lease.view().template as<float>()) {
+      const bool valid = is_finite(digit) && digit >= 0 && digit < double{digit_limit};
+      value +=
+          std::exchange(unit, unit * digit_limit) * (valid ? static_cast<std::uint64_t>(digit) : 0);
+    }
+    return value;
+  }
+
+  template <class Member>
+  bool holds_zeros(Member member) {
+    return std::all_of(tensors.tiles.begin(), tensors.tiles.end(), [&](const Tile& tile) {
+      if (store_.is_zero(member(tile))) return true;
+      const auto lease = store_.read(member(tile), own_access(false));
+      const std::span<const std::byte> bytes = lease.bytes();
+      return bytes[0] == std::byte{0} &&
+             std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0;
+    });
+  }
+
+  Store& store_;
+  std::uint64_t count_ = 0;  ///< Updates of its state, with one that has begun.
+  std::uint64_t stored_count_ = 0;
+  std::uint64_t count_to_store_ = 0;
+  SquareSum squares_;
+  std::optional<std::size_t> written_states_;
+
+  // The store's write counts, as they were when...
+  std::optional<std::uint64_t> measured_at_;    ///< `squares_` was taken.
+  std::optional<std::uint64_t> weight_writes_;  ///< The weights were last rounded from the master.
+  std::uint64_t count_writes_ = 0;              ///< The count was last known to be its own.
+
+  bool waits_ = false;
+  std::optional<Kernel<Rule>> kernel_;
+  std::size_t updated_tiles_ = 0;
+  std::size_t dropped_tiles_ = 0;  ///< Whose gradient is gone too.
+};
+
+}  // namespace spillway::detail
