@@ -76,6 +76,14 @@ TEST_CASE("a write to some weights keeps the precision of the others") {
   CHECK(run.get(run.store.find("w.master")) == Floats{2 - 0x1p-12F, 1 - 0x1p-11F});
 }
 
+TEST_CASE("restore accepts masters that are loaded without their weights") {
+  One run(Sgd{.learning_rate = 1}, {1}, DType::bf16);
+  run.set(run.store.find("w.master"), {5});
+  run.optimizer.restore(3);
+  run.step({1});
+  CHECK(run.get(run.weight) == Floats{4});
+}
+
 TEST_CASE("a gradient that changes after its norm is measured again") {
   One run(Sgd{.learning_rate = 1}, Floats(4, 1), DType::f32, {.max_gradient_norm = 1});
   run.add(run.gradient, Floats(4, 0.25));

@@ -68,9 +68,7 @@ struct Exact {
   Value value{};
 
   Exact() = default;
-  [[gnu::always_inline]] Exact(typename Lanes::Scalar each) : value(each - Value{}) {
-    Lanes::hide(value);
-  }
+  [[gnu::always_inline]] Exact(typename Lanes::Scalar each) : value(each - Value{}) { hide(); }
   // With these it is returned in memory, whatever vector registers the build has.
   [[gnu::always_inline]] Exact(const Exact& other) : value(other.value) {}
   Exact& operator=(const Exact&) = default;
@@ -99,8 +97,13 @@ struct Exact {
   [[gnu::always_inline]] static Exact hidden(const Value& result) {
     Exact exact;
     exact.value = result;
-    Lanes::hide(exact.value);
+    exact.hide();
     return exact;
+  }
+  [[gnu::always_inline]] void hide() {
+#ifdef __OPTIMIZE__  // Otherwise each result goes through memory, and the call only costs time.
+    Lanes::hide(value);
+#endif
   }
 };
 

@@ -33,7 +33,10 @@ class Parameter {
   bool has_gradient = false;  ///< On any rank, in the step that began last.
 
   /// Starts its count at 0, after `steps` steps of the others.
-  void join(std::uint64_t steps) { store_count(Kernel<Rule>::to_stored(0, steps)); }
+  void join(std::uint64_t steps) {
+    store_count(Kernel<Rule>::to_stored(0, steps));
+    weight_writes_ = store_.write_count(tensors.whole.weights);
+  }
 
   // The gradient ---------------------------------------------------------------------------------
 
@@ -114,7 +117,8 @@ class Parameter {
   template <class Updating>
   void update(Workers& workers, Updating updating) {
     if (has_gradient) {
-      const bool refresh = weight_writes_ != store_.write_count(tensors.whole.weights);
+      const bool refresh =
+          !master_is_set_ || weight_writes_ != store_.write_count(tensors.whole.weights);
       for (; dropped_tiles_ < tensors.tiles.size(); ++dropped_tiles_) {
         const Tile& tile = tensors.tiles[dropped_tiles_];
         if (updated_tiles_ == dropped_tiles_) {
@@ -124,6 +128,7 @@ class Parameter {
         store_.discard(tile.gradient, own_access());
       }
       weight_writes_ = store_.write_count(tensors.whole.weights);
+      master_is_set_ = true;
       written_states_ = std::max(written_states_.value_or(0), kernel_->states());
     }
     store_count(count_to_store_);
@@ -164,7 +169,8 @@ class Parameter {
     count_ = Kernel<Rule>::from_stored(stored_count_, steps, [&] {
       return holds_zeros([](const Tile& tile) { return tile.states[0]; });
     });
-    weight_writes_.reset();
+    master_is_set_ =
+        tensors.whole.has_master() && steps != 0 && !store_.is_zero(tensors.whole.master);
     written_states_.reset();
   }
 
@@ -267,12 +273,13 @@ class Parameter {
   std::uint64_t stored_count_ = 0;
   std::uint64_t count_to_store_ = 0;
   SquareSum squares_;
+  bool master_is_set_ = false;
   std::optional<std::size_t> written_states_;
 
   // The store's write counts, as they were when...
-  std::optional<std::uint64_t> measured_at_;    ///< `squares_` was taken.
-  std::optional<std::uint64_t> weight_writes_;  ///< The weights were last rounded from the master.
-  std::uint64_t count_writes_ = 0;              ///< The count was last known to be its own.
+  std::optional<std::uint64_t> measured_at_;  ///< `squares_` was taken.
+  std::uint64_t weight_writes_ = 0;           ///< The weights were last rounded from the master.
+  std::uint64_t count_writes_ = 0;            ///< The count was last known to be its own.
 
   bool waits_ = false;
   std::optional<Kernel<Rule>> kernel_;
