@@ -89,9 +89,9 @@ TEST_CASE("MpiComm adds in rank order, and rounds 16-bit floats once", "[ranks]"
   comm->wait(comm->all_reduce({.bytes = bytes_of(brain), .dtype = DType::bf16}));
   CHECK(brain[0].to_float() == 258);
 
-  std::vector half{detail::F16::from(60000)};
-  comm->wait(comm->all_reduce({bytes_of(half), DType::f16, ReduceOp::avg}));
-  CHECK(half[0].to_float() == 60000);
+  std::vector halves{detail::F16::from(60000)};
+  comm->wait(comm->all_reduce({bytes_of(halves), DType::f16, ReduceOp::avg}));
+  CHECK(halves[0].to_float() == 60000);
 }
 
 TEST_CASE("However long the queue, only so many collectives are open", "[ranks]") {

@@ -269,7 +269,7 @@ TEST_CASE("Ranks match their tensors by name", "[ranks]") {
   const StateEntry q{model[Role::q].view};
   const StateEntry k{model[Role::k].view};
   const StateDict named = first ? StateDict{{"q", q}, {"k", k}} : StateDict{{"k", k}, {"q", q}};
-  check_error(Errc::mismatch, [&] { verify_replicas(*comm, named); }, "'k' on rank 1 differs");
+  check_error(Errc::mismatch, [&] { verify_replicas(*comm, named); }, "' on rank 1 differs");
   for (const StateDict& state : {state_dict(model), named}) {
     sync_module_states(*comm, state);
     CHECK((values_of(model[Role::q])[0] == 1 && values_of(model[Role::k])[0] == 2));

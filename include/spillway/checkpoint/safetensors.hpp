@@ -1,11 +1,11 @@
 // Reads safetensors checkpoints in place. docs/checkpoints.md has the rules and the limits.
 #pragma once
 
-#include <concepts>
 #include <filesystem>
 #include <string_view>
 #include <vector>
 
+#include <spillway/checkpoint/detail/attach_all.hpp>
 #include <spillway/checkpoint/detail/saved_tensors.hpp>
 
 namespace spillway {
@@ -13,6 +13,9 @@ namespace spillway {
 struct SafetensorsOptions {
   /// "fp16" picks `model.fp16.safetensors` over `model.safetensors` in a folder.
   std::string variant{};
+  /// Goes before each name in the store, so that `erase_all(prefix)` detaches the model.
+  std::string prefix{};
+  std::size_t alignment = 64;  ///< As in AttachOptions.
 };
 
 namespace detail {
@@ -52,41 +55,19 @@ inline SafetensorsListing list_safetensors(const std::filesystem::path& path,
   return {std::move(model.headers.tensors), std::move(model.headers.files)};
 }
 
-namespace detail {
-template <class Store>
-concept AttachesFiles = requires(Store& store, const SafetensorsEntry& tensor,
-                                 const std::filesystem::path& file, std::string_view name) {
-  { store.contains(name) } -> std::convertible_to<bool>;
-  store.erase(store.attach(name, tensor.dtype, tensor.shape, file, tensor.offset));
-};
-}  // namespace detail
-
 /// Attaches every tensor that `list_safetensors(path)` lists under its own name, and returns the
 /// listing. A name that the store already has is `invalid_argument`. After any failure the store
 /// holds what it held before.
 template <detail::AttachesFiles Store>
 SafetensorsListing attach_safetensors(Store& store, const std::filesystem::path& path,
                                       const SafetensorsOptions& options = {}) {
-  SafetensorsListing listing = list_safetensors(path, options);
-  for (const SafetensorsEntry& tensor : listing.tensors) {
-    if (!store.contains(tensor.name)) continue;
-    detail::fail(Errc::invalid_argument, "attaching safetensors '", listing.files[tensor.file].path,
-                 "': the store already has a tensor ", detail::shown(tensor.name),
-                 "; erase it first, or use another store");
-  }
-
-  const auto attach = [&](const SafetensorsEntry& tensor) {
-    return store.attach(tensor.name, tensor.dtype, tensor.shape, listing.files[tensor.file].path,
-                        tensor.offset);
-  };
-  std::vector<decltype(attach(listing.tensors.front()))> attached;
-  attached.reserve(listing.tensors.size());
-  try {
-    for (const SafetensorsEntry& tensor : listing.tensors) attached.push_back(attach(tensor));
-  } catch (...) {
-    for (const auto& id : attached) store.erase(id);
-    throw;
-  }
+  detail::ModelFiles model = detail::read_model(path, options.variant);
+  detail::refuse_boxes(model);
+  std::vector<detail::FileFacts> facts;
+  for (const auto& seen : model.headers.seen) facts.push_back({seen.version});
+  if (model.manifest) detail::SavedTensors(detail::ModelFiles(model)).add_checksums(facts);
+  SafetensorsListing listing{std::move(model.headers.tensors), std::move(model.headers.files)};
+  detail::attach_all(store, listing, std::move(facts), options, "safetensors");
   return listing;
 }
 

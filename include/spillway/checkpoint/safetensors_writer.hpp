@@ -17,6 +17,7 @@ template <class Store>
 void write_model(const PartList<Store>& parts, const std::filesystem::path* path,
                  const std::map<std::string, std::string>& metadata, bool patient) {
   parts.check();
+  const std::uint64_t write_count = parts.write_count();
   const FileContents<Store> contents(parts, 0, metadata);
   contents.check_header();
   std::optional<Error> failure;
@@ -40,7 +41,9 @@ void write_model(const PartList<Store>& parts, const std::filesystem::path* path
     contents.produce(append, [](const TensorPart&) {});
     attempt([&] { writer->finish(); });
   });
+  parts.require_unchanged(write_count);
   attempt([&] {
+    parts.keep_open(*path);
     target->commit();
     sync_folder(folder_of(*path));
   });

@@ -58,7 +58,7 @@ struct LeaseCalls {
 
 }  // namespace detail
 
-/// Keeps a tensor in memory until it is destroyed or released. Host memory is aligned to 64 bytes.
+/// Keeps a tensor in memory until it is destroyed or released. Host memory is aligned to 64 bytes, or as `attach` was told.
 /// Device memory is aligned to 256, and is for work that is queued meanwhile on the access's
 /// stream.
 template <class Byte>
@@ -157,7 +157,8 @@ class [[nodiscard]] Reservation {
             [](void* of, std::size_t held) { static_cast<Store*>(of)->unreserve_device(held); }};
   }
 
-  Reservation(Reservation&& other) noexcept { *this = std::move(other); }
+  Reservation(Reservation&& other) noexcept
+      : store_(std::move(other.store_)), bytes_(std::exchange(other.bytes_, 0)), end_(other.end_) {}
   Reservation& operator=(Reservation&& other) noexcept {
     if (this == &other) return *this;
     release();
@@ -192,12 +193,18 @@ class [[nodiscard]] Step {
   Step(Store& store, detail::OpenStep& step) noexcept
       : store_(store), step_(&step), end_([](void* of, detail::OpenStep& open, bool completed) {
           static_cast<Store*>(of)->end_step(open, completed);
-        }) {}
+        }), join_([](void* of, detail::OpenStep& open) { static_cast<Store*>(of)->join_step(open); }) {}
   Step(Step&&) noexcept = default;
   Step& operator=(Step&&) = delete;
   ~Step() { end(std::uncaught_exceptions() <= exceptions_); }
 
   void finish() { end(true); }
+
+  /// Records the calling thread's accesses too, until the step ends.
+  void join() const {
+    if (!store_) detail::fail(Errc::invalid_argument, "join: this step has ended");
+    join_(store_.get(), *step_);
+  }
 
  private:
   void end(bool completed) noexcept {
@@ -207,6 +214,7 @@ class [[nodiscard]] Step {
   detail::StoreShare store_;
   detail::OpenStep* step_;
   void (*end_)(void* store, detail::OpenStep& step, bool completed);
+  void (*join_)(void* store, detail::OpenStep& step);
   int exceptions_ = std::uncaught_exceptions();
 };
 

@@ -41,9 +41,8 @@ class Unsharded::Layer {
     return store_.create(name, dtype, shape);
   }
   TensorId attach(std::string_view name, DType dtype, const Shape& shape,
-                  const std::filesystem::path& path, std::uint64_t offset,
-                  const AttachOptions& options) {
-    return store_.attach(name, dtype, shape, path, offset, options);
+                  std::span<const FileExtent> extents, const AttachOptions& options) {
+    return store_.attach(name, dtype, shape, extents, options);
   }
   LocalPart local_part(TensorId id) {
     return store_.with_range(id, "local", [&](const auto& range) { return LocalPart{id, range.first_row()}; });
@@ -62,6 +61,13 @@ class Unsharded::Layer {
   }
   void prefetch(TensorId id, const Access& access) { store_.prefetch(id, access); }
 
+  bool is_ready(TensorId id, const Access& access) { return store_.is_ready(id, access); }
+  void gather_rows(TensorId id, std::span<const std::int64_t> rows, const TensorView& to, const Access& access) {
+    store_.gather_rows(id, rows, to, access);
+  }
+  /// Gives up what the policy holds beyond a budget that has shrunk.
+  static void fit_budget() {}
+
   /// Over one rank, every reduction leaves the term as it is.
   void accumulate(TensorId id, const ConstTensorView& term, ReduceOp op, const Access& access) {
     detail::accumulate(store_, id, term, op, access, [&](TensorId tile, const Access& on_host) {
@@ -78,8 +84,8 @@ class Unsharded::Layer {
   Reservation reserve_device(std::size_t bytes) { return Reservation::on_device(store_, bytes); }
 
   template <class Scheduler>
-  Step step(std::string_view name, Scheduler& scheduler) {
-    return {store_, store_.begin_step(name, scheduler)};
+  Step step(std::string_view name, std::span<const StepAccess> declared, Scheduler& scheduler) {
+    return {store_, store_.begin_step(name, declared, scheduler)};
   }
 
  private:

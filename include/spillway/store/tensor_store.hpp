@@ -54,11 +54,30 @@ class TensorStore {
   TensorId create_local(std::string_view name, DType dtype, Shape shape) {
     return layer().create_local(name, dtype, shape);
   }
+  /// The same again, but `resize` can change how many rows it has, as a KV cache needs.
+  TensorId create_growing(std::string_view name, DType dtype, Shape shape) {
+    return core().create(name, dtype, shape, true);
+  }
+  /// Keeps the first rows of a growing tensor, and adds zeros. Ids of rows that remain stay valid.
+  void resize(TensorId id, std::int64_t rows) { core().resize(id, rows); }
+
   /// A tensor whose first contents lie in a file, which is never written. If the file's size or time
   /// changes, reads from it throw.
   TensorId attach(std::string_view name, DType dtype, Shape shape, const std::filesystem::path& path,
                   std::uint64_t offset, const AttachOptions& options = {}) {
-    return layer().attach(name, dtype, shape, path, offset, options);
+    const FileExtent all{path, offset, Core::describe("attach", name, dtype, shape)->bytes()};
+    return layer().attach(name, dtype, shape, {&all, 1}, options);
+  }
+  /// The same for one whose bytes are those of several extents, end to end.
+  TensorId attach(std::string_view name, DType dtype, Shape shape, const std::vector<FileExtent>& extents,
+                  const AttachOptions& options = {}) {
+    const std::uint64_t bytes = Core::describe("attach", name, dtype, shape)->bytes();
+    try {
+      detail::check_extents(extents, bytes);
+    } catch (const Error& error) {
+      throw detail::with_context(error, detail::concat("attach '", name, '\''));
+    }
+    return layer().attach(name, dtype, shape, extents, options);
   }
   /// Keeps the attached files at or under `path` readable when they are replaced or removed. Only a
   /// store with very many files has closed any.
@@ -112,6 +131,20 @@ class TensorStore {
   }
   /// Removes a tensor, with its ranges and aliases.
   void erase(TensorId id) { layer().erase(id); }
+  /// Removes each tensor and alias whose name begins with `prefix`, or none if any is in use.
+  void erase_all(std::string_view prefix) {
+    std::vector<std::string> found = core().with_catalog([](const Catalog& catalog) { return catalog.names(); });
+    std::erase_if(found, [&](const std::string& name) { return !name.starts_with(prefix); });
+    for (const std::string& name : found) {
+      const TensorId id = find(name);
+      if (info(id).name != name || !(is_leased(id) || is_pending(id))) continue;
+      detail::fail(Errc::busy, "erase_all '", prefix, "': '", name, "' is in use; release that first");
+    }
+    core().with_catalog([&](Catalog& catalog) {
+      std::erase_if(found, [&](const std::string& name) { return catalog.remove_alias(name); });
+    });
+    for (const std::string& name : found) erase(find(name));
+  }
   /// Declares the contents dead, so that they are never written out. They then read as zeros.
   void discard(TensorId id, const Access& access = {}) { layer().discard(id, access); }
 
@@ -174,6 +207,20 @@ class TensorStore {
   /// A hint, for access that depends on the data. It never waits, and is dropped for lack of room.
   void prefetch(TensorId id, const Access& access = {}) { layer().prefetch(id, access); }
 
+  /// Whether a read would find the range in memory now. For a sharded id it is always false.
+  bool is_ready(TensorId id, const Access& access = {}) { return layer().is_ready(id, access); }
+  /// Loads this rank's part of a range, and keeps its memory as a lease would, but stands in nobody's way.
+  void set_resident(TensorId id, bool resident, const Access& access = {}) {
+    core().set_resident(layer().own(id, "set_resident"), resident, access);
+  }
+
+  /// Copies rows, in the order given, to memory of the caller's on the host or the device. They are
+  /// read together, and are not cached. Collective for a sharded id, where each rank names its own.
+  void gather_rows(TensorId id, std::span<const std::int64_t> rows, TensorView to, const Access& access = {}) {
+    if constexpr (queues_host_work) state_->accelerator.synchronize(access.stream);
+    layer().gather_rows(id, rows, to, access);
+  }
+
   /// Copies this rank's part of a range to host memory of the caller's. It takes none of the budget,
   /// so it works when memory and swap are both full.
   void copy_out(TensorId id, std::span<std::byte> to) { core().copy_out(layer().own(id, "copy_out"), to); }
@@ -206,8 +253,22 @@ class TensorStore {
   }
 
   /// Opens a step, which records this thread's accesses. Later steps of the same name are planned.
-  [[nodiscard]] Step step(std::string_view phase = {}) {
-    return layer().step(phase, state_->scheduler);
+  /// With its recorded accesses `declared`, in order, this one is planned too.
+  [[nodiscard]] Step step(std::string_view phase = {}, std::span<const StepAccess> declared = {}) {
+    return layer().step(phase, declared, state_->scheduler);
+  }
+
+  /// Gives back at once what no longer fits and is not leased, and the rest as its leases end.
+  /// Staging keeps the size that it had at the start.
+  void set_budget(std::size_t bytes) {
+    core().set_budget(bytes);
+    layer().fit_budget();
+  }
+  void set_device_budget(std::size_t bytes)
+    requires(Acc::is_discrete)
+  {
+    core().set_device_budget(bytes);
+    layer().fit_budget();
   }
 
   /// Writes every changed tensor that is not leased for writing to swap, if there is a swap folder.
@@ -219,13 +280,14 @@ class TensorStore {
   }
   /// The part of the budget that is set aside for staging.
   std::size_t reserved_bytes() const {
-    return detail::Budget::set_aside_for(budget_bytes(), budget_kind) + Sharding::reserved_bytes;
+    return core().budget().set_aside_bytes + Sharding::reserved_bytes;
   }
-  std::size_t budget_bytes() const { return core().budget_bytes(); }
+  std::size_t budget_bytes() const { return core().budget().total_bytes; }
   /// What further host leases can take now: the budget less staging, reservations and leases.
   std::size_t leasable_bytes() const {
-    const std::size_t room = detail::saturating_sum(core().tensor_bytes(), layer().spare_bytes());
-    return room - std::min(room, core().leased_bytes());
+    const detail::Budget budget = core().budget();
+    const std::size_t room = detail::saturating_sum(budget.tensor_bytes(), layer().spare_bytes());
+    return room - std::min(room, budget.leased_bytes);
   }
   /// `disk_quota_bytes`, or 0 with no swap folder.
   std::uint64_t swap_quota_bytes() const { return state_->swap_quota_bytes; }
@@ -236,6 +298,18 @@ class TensorStore {
         budget_kind);
   }
   StoreStats stats() const { return core().stats(); }
+  /// For each step name that is remembered, sorted.
+  std::vector<StepStats> step_stats() const { return core().step_stats(); }
+  /// What the latest step of a phase would take under another budget. Unrecorded accesses count as
+  /// they were. Throws `over_budget`, naming the least that would do, if it is too small.
+  StepEstimate estimate(std::string_view phase, std::size_t budget) const {
+    return core().estimate(phase, budget, state_->scheduler);
+  }
+  StepEstimate device_estimate(std::string_view phase, std::size_t device_budget) const
+    requires(Acc::is_discrete)
+  {
+    return core().device_estimate(phase, device_budget, state_->scheduler);
+  }
 
   /// The latest step of a phase, with the link as the store has measured it.
   Trace trace(std::string_view phase = {}) const { return core().trace(phase); }

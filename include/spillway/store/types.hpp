@@ -79,9 +79,55 @@ struct AccessOptions {
   bool pending = false;
 };
 
+enum class AccessMode : std::uint8_t { read, update, overwrite };
+
+/// An access that a step is declared to make.
+struct StepAccess {
+  TensorId id{};
+  AccessMode mode = AccessMode::read;
+  bool with_previous = false;  ///< The lease before it is still held.
+  bool host = false;           ///< As in AccessOptions.
+  double seconds = 0;          ///< Of work until the next access. With 0 it is guessed from the size.
+};
+
+/// Bytes of a file: `count` runs of `bytes`, each of which begins `stride` after the one before.
+struct FileExtent {
+  std::filesystem::path path{};
+  std::uint64_t offset = 0;
+  std::uint64_t bytes = 0;
+  std::uint64_t count = 1;
+  std::uint64_t stride = 0;
+};
+
 struct AttachOptions {
+  /// What its host leases must be aligned to: a power of two, up to 64. Data that lies so in its
+  /// file is used where it lands, and any other is moved after each read.
+  std::size_t alignment = 64;
   /// What the reader of a model's headers knows of the file: its version, and any checksums.
   std::shared_ptr<const detail::FileFacts> facts{};
+};
+
+/// Running totals of the steps that share a name. Transfers count where they are asked for.
+struct StepStats {
+  std::string name{};
+  std::uint64_t steps = 0;
+  double seconds = 0;
+  double stall_seconds = 0;
+  std::uint64_t bytes_read = 0;
+  std::uint64_t bytes_written = 0;
+  std::uint64_t demand_fetches = 0;
+  std::uint64_t plans = 0;
+  std::uint64_t off_plan_accesses = 0;
+  std::uint64_t bytes_to_device = 0;
+  std::uint64_t bytes_to_host = 0;
+};
+
+/// What one step would take under some budget.
+struct StepEstimate {
+  double seconds = 0;
+  std::uint64_t bytes_read = 0;
+  std::uint64_t bytes_written = 0;
+  std::uint64_t peak_bytes = 0;
 };
 
 /// Running totals.

@@ -51,7 +51,7 @@ struct Counts {
   std::size_t bytes_to_device = 0;
   std::size_t bytes_to_host = 0;
   std::size_t waits = 0;  ///< cudaStreamWaitEvent, cudaEventSynchronize and cudaStreamSynchronize.
-  std::size_t device_bytes = 0;  ///< Allocated now, on all devices.
+  std::size_t device_bytes = 0;  ///< What the driver would charge now, on all devices.
   std::size_t peak_device_bytes = 0;
   std::size_t pinned_bytes = 0;
   std::size_t peak_pinned_bytes = 0;

@@ -144,6 +144,7 @@ struct Machine {
   /// The region that holds all of these bytes, if any.
   Region* find_region(const void* address, std::size_t bytes);
   bool overlaps_region(const void* address, std::size_t bytes) const;
+  static std::size_t charge_for(std::size_t bytes);
   std::size_t bytes_on(int device) const;
   bool can_pin(std::size_t bytes) const {
     return bytes <= options.pinnable_bytes && counts.pinned_bytes <= options.pinnable_bytes - bytes;

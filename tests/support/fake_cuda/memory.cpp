@@ -64,9 +64,16 @@ bool Machine::overlaps_region(const void* address, std::size_t bytes) const {
   return found != regions.end() && std::less<>()(first, found->first + found->second.bytes);
 }
 
+/// As the driver does, it gives a buffer of over 1 MiB whole pages of 2 MiB.
+std::size_t Machine::charge_for(std::size_t bytes) {
+  return bytes > 1_MiB ? detail::round_up(bytes, 2_MiB) : bytes;
+}
+
 std::size_t Machine::bytes_on(int device) const {
   std::size_t bytes = 0;
-  for (const auto& [address, region] : regions) bytes += region.device == device ? region.bytes : 0;
+  for (const auto& [address, region] : regions) {
+    bytes += region.device == device ? charge_for(region.bytes) : 0;
+  }
   return bytes;
 }
 
@@ -85,7 +92,7 @@ std::byte* Machine::take_device_addresses(std::size_t bytes) {
 
 void Machine::add_region(Region region) {
   if (region.storage) std::fill_n(region.storage.get(), region.bytes, poison);
-  (region.device < 0 ? counts.pinned_bytes : counts.device_bytes) += region.bytes;
+  (region.device < 0 ? counts.pinned_bytes : counts.device_bytes) += region.device < 0 ? region.bytes : charge_for(region.bytes);
   counts.peak_device_bytes = std::max(counts.peak_device_bytes, counts.device_bytes);
   counts.peak_pinned_bytes = std::max(counts.peak_pinned_bytes, counts.pinned_bytes);
   ++counts.live_handles;
@@ -94,7 +101,7 @@ void Machine::add_region(Region region) {
 }
 
 void Machine::remove_region(Region& region) {
-  (region.device < 0 ? counts.pinned_bytes : counts.device_bytes) -= region.bytes;
+  (region.device < 0 ? counts.pinned_bytes : counts.device_bytes) -= region.device < 0 ? region.bytes : charge_for(region.bytes);
   --counts.live_handles;
   const std::byte* const address = region.address;
   regions.erase(address);

@@ -100,14 +100,15 @@ class FileContents {
       const std::vector<PartTile> tiles = tiles_of(part, box);
       Runs runs = runs_of(part, box);
       for (const PartTile& tile : tiles) {
-        parts_.read(part, tile, [&](std::span<const std::byte> bytes) {
-          for (++leased; hinted < std::min(tiles_.size(), leased + lookahead_tiles); ++hinted) {
+        ++leased;
+        parts_.read(part, tile, [&](std::uint64_t offset, std::span<const std::byte> bytes) {
+          for (; hinted < std::min(tiles_.size(), leased + lookahead_tiles); ++hinted) {
             parts_.prefetch(tiles_[hinted]);
           }
-          while (!runs.ended() && runs.from() < tile.bytes.end()) {
-            const std::size_t count =
-                std::min<std::uint64_t>(runs.bytes(), tile.bytes.end() - runs.from());
-            append(bytes.subspan(runs.from() - tile.bytes.offset, count));
+          const std::uint64_t end = offset + bytes.size();
+          while (!runs.ended() && runs.from() < end) {
+            const std::size_t count = std::min<std::uint64_t>(runs.bytes(), end - runs.from());
+            append(bytes.subspan(runs.from() - offset, count));
             runs.advance(count);
           }
         });

@@ -78,6 +78,30 @@ class PartList {
   }
   bool is_left_out(std::size_t i) const { return i < left_out_.size() && left_out_[i]; }
 
+  /// Rises whenever any tensor in the store may have changed.
+  std::uint64_t write_count() const {
+    std::uint64_t sum = 0;
+    if constexpr (has_store) {
+      for (const TensorPart& part : given_) {
+        if (std::holds_alternative<TiledTensor>(part.data)) sum += store_.write_count(id_of(part));
+      }
+      for (const TiledTensor& tensor : tensors_) sum += store_.write_count(tensor.id);
+    }
+    return sum;
+  }
+  /// Collective if the tensors are gathered.
+  void require_unchanged([[maybe_unused]] std::uint64_t count) const {
+    const auto check = [&] {
+      if (write_count() == count) return std::string();
+      fail(Errc::busy, "another thread wrote tensors meanwhile, so nothing is saved; save between updates");
+    };
+    if constexpr (has_store) gathered_ ? void(store_.over_ranks("ending a save", check)) : void(check());
+  }
+  /// Call before files that tensors may be attached to are replaced or removed.
+  void keep_open([[maybe_unused]] const std::filesystem::path& path) const {
+    if constexpr (has_store) store_.keep_open(path);
+  }
+
   void check() const {
     std::vector<std::string> names;
     names.reserve(size());
@@ -113,20 +137,32 @@ class PartList {
       if (rows == 0) rows = rows_in(tile_bytes_, info.dtype, info.shape);
       for (const TensorId tile :
            gathered_ ? tiles_of(store_, id, rows) : local_tiles_of(store_, id, rows)) {
-        const std::uint64_t begin = tiles.empty() ? 0 : tiles.back().bytes.end();
-        tiles.push_back({tile, {begin, info.dtype.bytes(store_.info(tile).shape.elements())}});
+        const std::int64_t count = store_.info(tile).shape.elements();
+        const bool too_large = info.dtype.bytes(count) > 8 * tile_bytes_;
+        const std::int64_t step = too_large ? rows_in(tile_bytes_, info.dtype, {count}) : count;
+        for (std::int64_t at = 0; at < count; at += step) {
+          const std::int64_t end = std::min(count, at + step);
+          tiles.push_back({too_large ? store_.elements(tile, at, end) : tile,
+                           {tiles.empty() ? 0 : tiles.back().bytes.end(), info.dtype.bytes(end - at)}});
+        }
       }
     }
     return tiles;
   }
 
-  /// These stay out of any step's plan.
+  /// Calls `use(offset, bytes)` for all of a tile, in order. These stay out of any step's plan.
   template <class Use>
   void read(const TensorPart& part, const PartTile& tile, Use use) const {
-    if (const auto* view = std::get_if<TensorView>(&part.data)) return use(view->bytes());
+    if (const auto* view = std::get_if<TensorView>(&part.data)) return use(0, view->bytes());
     if constexpr (has_store) {
-      const auto lease = store_.read(tile.id, {.record = false, .host = true});
-      use(lease.bytes());
+      ReadLease lease;
+      try {
+        lease = store_.read(tile.id, {.record = false, .host = true});
+      } catch (const Error& error) {
+        if (gathered_ || !lacks_room(error)) throw;
+        return read_without_room(tile, use);
+      }
+      use(tile.bytes.offset, lease.bytes());
     }
   }
   template <class Use>
@@ -170,10 +206,7 @@ class PartList {
           return work(bytes);
         }
       } catch (const Error& error) {
-        // The last is that of a store which needs a swap folder.
-        const bool no_room = error.code() == Errc::over_budget || error.code() == Errc::no_space ||
-                             error.code() == Errc::invalid_argument;
-        if (!no_room || (began && gathered_)) throw;
+        if (!lacks_room(error) || (began && gathered_)) throw;
       }
       bytes = 0;
     }
@@ -181,6 +214,27 @@ class PartList {
   }
 
  private:
+  /// The last is the error of a store which needs a swap folder.
+  static bool lacks_room(const Error& error) {
+    return error.code() == Errc::over_budget || error.code() == Errc::no_space ||
+           error.code() == Errc::invalid_argument;
+  }
+
+  /// When memory and swap are both full, a save is what the user needs most.
+  template <class Use>
+  void read_without_room(const PartTile& tile, Use use) const {
+    const TensorInfo info = store_.info(tile.id);
+    const std::int64_t count = info.shape.elements();
+    const std::int64_t step = rows_in(TransferRing::least_bytes, info.dtype, {count});
+    std::vector<std::byte> buffer;
+    for (std::int64_t at = 0; at < count; at += step) {
+      const std::int64_t end = std::min(count, at + step);
+      buffer.resize(info.dtype.bytes(end - at));
+      store_.copy_out(store_.elements(tile.id, at, end), buffer);
+      use(tile.bytes.offset + info.dtype.bytes(at), std::span<const std::byte>(buffer));
+    }
+  }
+
   static TensorId id_of(const TensorPart& part) { return std::get<TiledTensor>(part.data).id; }
 
   /// A parameter's layout serves for its gradient and its count too.

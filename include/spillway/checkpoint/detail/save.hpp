@@ -107,13 +107,17 @@ std::filesystem::path save(const Comm& comm, PartList<Store> parts,
       return state_text(state());
     });
     require_same_parts(comm, parts);
+    const std::uint64_t write_count = parts.write_count();
     parts.leave_out(together(comm, "finding unused state", [&] { return parts.unwritten(); }));
     std::optional<PendingCheckpoint> pending;
     const std::string folder = together(comm, "making a checkpoint's folder", [&] {
       return comm.rank() == 0 ? pending.emplace(dir).folder().filename().native() : "";
     })[0];
     std::vector<std::string> written = together(comm, "writing a checkpoint", [&] {
-      return write_shards(parts, dir / folder, comm.rank()).text();
+      std::string files = write_shards(parts, dir / folder, comm.rank()).text();
+      parts.require_unchanged(write_count);
+      if (keep != unlimited) parts.keep_open(dir);
+      return files;
     });
     const auto commit = [&]() -> std::string {
       if (!pending) return {};

@@ -8,6 +8,7 @@
 
 #include <spillway/checkpoint/detail/model_folder.hpp>
 #include <spillway/shard/detail/runs.hpp>
+#include <spillway/store/detail/host/file_facts.hpp>
 
 namespace spillway::detail {
 
@@ -85,6 +86,21 @@ class SavedTensors {
   }
   std::uint64_t checksum(const SavedBox& box, std::uint64_t chunk) const {
     return checksums_[box.first_sum + chunk];
+  }
+  /// Adds each file's checksums to what is known of it.
+  void add_checksums(std::vector<FileFacts>& files) const {
+    for (const SavedBox& box : boxes_) {
+      if (box.first_sum == unlimited) continue;
+      FileFacts& facts = files[box.entry->file];
+      facts.chunk_bytes = manifest()->files[box.entry->file].chunk_bytes;
+      facts.checked.push_back({{box.entry->offset, box.entry->size_bytes()}, facts.sums.size()});
+      for (std::uint64_t i = 0; i < chunk_count(box.entry->size_bytes(), facts.chunk_bytes); ++i) {
+        facts.sums.push_back(checksum(box, i));
+      }
+    }
+    for (FileFacts& facts : files) {
+      std::ranges::sort(facts.checked, {}, [](const auto& run) { return run.bytes.offset; });
+    }
   }
   /// "tensor 'w' in 'FILE'"
   std::string label(const SafetensorsEntry& entry) const {

@@ -26,6 +26,12 @@ class File {
 
   File(const std::filesystem::path& path, Mode mode, DirectIo policy)
       : File(open(path, mode), name_of(path, mode), policy, mode == Mode::swap) {}
+  /// Opens a file a second time, for pages that others have in the page cache, where they stay.
+  struct ThroughCache {};
+  File(const File& same, ThroughCache)
+      : File(open(concat("/proc/self/fd/", same.fd()), Mode::read), same.name_, DirectIo::never) {
+    leaves_cache_ = true;
+  }
   File(Descriptor descriptor, std::string name, DirectIo policy, bool is_swap = false)
       : name_(std::move(name)),
         policy_(policy),
@@ -61,6 +67,7 @@ class File {
 
   /// Takes what was moved out of the page cache, if it is clean. An empty extent is all of it.
   void uncache(Extent extent = {}) const {
+    if (leaves_cache_) return;
     // The kernel drops only whole folios, and one may begin in the previous transfer.
     const std::uint64_t begin = round_down(extent.offset, 2_MiB);
     ::posix_fadvise(fd(), static_cast<off_t>(begin), static_cast<off_t>(extent.end() - begin),
@@ -182,6 +189,7 @@ class File {
   DirectIo policy_;
   Descriptor descriptor_;
   bool is_swap_;
+  bool leaves_cache_ = false;
   std::atomic<bool> direct_ = false;
 };
 

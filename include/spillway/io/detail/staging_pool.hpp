@@ -54,6 +54,13 @@ class StagingPool {
     return buffer;
   }
 
+  /// A buffer with room for a slice that the I/O thread takes at once, or null. Small requests
+  /// share one, so that many of them can be in flight.
+  StagingBuffer* with_room(std::size_t bytes) {
+    if (shared_ == nullptr || !shared_->fits(bytes)) shared_ = take();
+    return shared_;
+  }
+
   /// The buffer that writes are being packed into, or null.
   StagingBuffer* filling() const { return filling_; }
   void set_filling(StagingBuffer* buffer) { filling_ = buffer; }
@@ -61,6 +68,7 @@ class StagingPool {
   void return_slice(StagingBuffer& buffer) {
     if (--buffer.slices != 0) return;
     if (filling_ == &buffer) filling_ = nullptr;
+    if (shared_ == &buffer) shared_ = nullptr;
     buffer.used_bytes = 0;
     free_.push_back(&buffer);
   }
@@ -77,6 +85,7 @@ class StagingPool {
   std::list<StagingBuffer> buffers_;
   std::vector<StagingBuffer*> free_;
   StagingBuffer* filling_ = nullptr;
+  StagingBuffer* shared_ = nullptr;
 };
 
 }  // namespace spillway::detail

@@ -341,7 +341,6 @@ class TransferQueue {
 
   /// Leaves the last `held` runs.
   bool take_from(std::deque<Run>& runs, Request& request, std::size_t held = 0) {
-    StagingBuffer* bounce = nullptr;
     while (runs.size() > held) {
       if (runs.size() > 8) prefetch_record(runs[8].job.get(), sizeof(Job));
       Run& run = runs.front();
@@ -360,7 +359,7 @@ class TransferQueue {
         if (!first) break;
         request.fail(no_staging_);
       } else if (part.memory == nullptr) {
-        if (bounce == nullptr || !bounce->fits(part.window.bytes)) bounce = staging_.take();
+        StagingBuffer* const bounce = staging_.with_room(part.window.bytes);
         starved_ = starved_ || (bounce == nullptr && first);
         if (bounce == nullptr) break;
         part.staging = bounce;

@@ -34,8 +34,8 @@ class DevicePool {
   std::size_t free_bytes() const { return limit_bytes_ - used_bytes(); }
   std::uint64_t remapped_bytes() const { return remapped_bytes_; }
 
-  static std::size_t size_for(const Tensor&, Extent range) {
-    return round_up(range.bytes, device_alignment);
+  static std::size_t size_for(const Tensor& tensor, Extent range) {
+    return round_up(tensor.room_for(range), device_alignment);
   }
   static std::size_t footprint(std::size_t size, std::size_t budget_bytes) {
     return SlabShapes{budget_bytes}.footprint(size);

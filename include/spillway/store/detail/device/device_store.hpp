@@ -4,7 +4,7 @@
 #include <thread>
 
 #include <spillway/store/detail/device/block_fitter.hpp>
-#include <spillway/store/detail/device/device_adder.hpp>
+#include <spillway/store/detail/device/device_staging.hpp>
 #include <spillway/store/detail/device/device_transfers.hpp>
 #include <spillway/store/detail/device/op_timer.hpp>
 
@@ -18,6 +18,7 @@ class DeviceStore : public HostStore {
   using Call = StoreCall<DeviceStore>;
   using Transfers = DeviceTransfers<Acc>;
   friend Call;
+  friend HostStore;
 
  public:
   using Stream = typename Acc::Stream;
@@ -39,6 +40,7 @@ class DeviceStore : public HostStore {
   }
 
   const Acc& accelerator() const { return acc_; }
+  Device device() const { return device_tag_; }
 
   // Tensors -----------------------------------------------------------------------------------
 
@@ -64,6 +66,7 @@ class DeviceStore : public HostStore {
     Call call(*this);
     Tensor& tensor = wait_to_erase(id, call);
     const std::size_t used = device_pool_.used_bytes();
+    device_.end_residence(tensor);
     tensor.contents.assign({0, tensor.bytes}, {});
     device_.forget(tensor, {0, tensor.bytes});
     device_.evict_all(tensor);
@@ -71,6 +74,22 @@ class DeviceStore : public HostStore {
       on_failure([&] { device_pool_.note_unwanted(used - device_pool_.used_bytes()); }, [](auto&) {});
     }
     HostStore::erase(tensor, call);
+  }
+
+  void resize(TensorId id, std::int64_t rows) {
+    const Call call(*this);
+    HostStore::resize(id, rows, [&](Tensor& tensor, Extent range) { device_.forget(tensor, range); });
+  }
+
+  bool is_ready(TensorId id, const Access& access) {
+    const Call call(*this);
+    const Range range = catalog_.get(id, "is_ready");
+    return access.host ? host_.has_at_hand(range) : device_.has_at_hand(range);
+  }
+
+  void set_resident(TensorId id, bool resident, const Access& access) {
+    access.host ? HostStore::set_resident(*this, host_, id, resident, access)
+                : HostStore::set_resident(*this, device_, id, resident, access);
   }
 
   // Leases ------------------------------------------------------------------------------------
@@ -92,6 +111,7 @@ class DeviceStore : public HostStore {
     }
     hold.block->side == Side::host ? host_.release(hold) : release_on_device(hold);
     if (tensor.lease_copy) catalog_.erase(tensor);
+    device_.keep_shrinking();
     device_.sweep();
     HostStore::finish_call(lock);
   }
@@ -142,17 +162,40 @@ class DeviceStore : public HostStore {
   void copy_out(TensorId id, std::span<std::byte> to) {
     Call call(*this);
     const Range range = range_to_copy(id, to);
-    copies_.settle_host(*range.tensor);
-    for (const auto& [piece, block] : Transfers::changes_in(*range.tensor, range.bytes())) {
-      if (block != nullptr) copies_.copy_out(*block, piece, &to[piece.offset - range.bytes().offset]);
+    copy_out(*range.tensor, {{range.bytes()}}, to.data(), call);
+  }
+
+  void gather_rows(TensorId id, std::span<const std::int64_t> rows, const TensorView& to, const Access& access) {
+    const RowList list = row_list(id, rows, to);
+    fill(to, access, [&](std::size_t at, std::span<std::byte> piece) {
+      HostStore::gather_rows(*this, id, list, at, piece);
+    });
+  }
+  /// Gives `to`, in either kind of memory, what `produce(offset, bytes)` puts in each piece of it.
+  template <class Produce>
+  void fill(const TensorView& to, const Access& access, Produce produce) {
+    if (to.device().kind == DeviceKind::cpu) return produce(0, to.bytes());
+    if (to.device() != device_tag_) {
+      fail(Errc::invalid_argument, "gather_rows: the view is on device ", to.device().index,
+           ", but the store on device ", device_tag_.index);
     }
-    HostStore::copy_out(range, to, call);
+    if (is_capturing(acc_, access.stream)) fail_capturing("gather_rows");
+    staging_.upload(to, access.stream, produce);
+  }
+
+  void set_budget(std::size_t bytes) {
+    Call call(*this);
+    host_.set_budget(bytes, call);
+  }
+  void set_device_budget(std::size_t bytes) {
+    Call call(*this);
+    device_.set_budget(bytes, call);
   }
 
   /// Adds a term in device memory to host memory.
   void add_from_device(const TensorView& total, const DType& dtype, const std::byte* term,
                        const Stream& stream) {
-    adder_.add(total, dtype, term, stream);
+    staging_.add(total, dtype, term, stream);
   }
 
   void reserve(std::size_t bytes) {
@@ -180,11 +223,14 @@ class DeviceStore : public HostStore {
   // Steps and figures -------------------------------------------------------------------------
 
   template <class Scheduler>
-  OpenStep& begin_step(std::string_view name, Scheduler& scheduler) {
+  OpenStep& begin_step(std::string_view name, std::span<const StepAccess> declared, Scheduler& scheduler) {
     Call call(*this);
-    OpenStep& step = begin_host_step(name, scheduler, call);
+    measure_link();
+    // The host's step is made of the device's chunks too, which only the device's plan can tell.
+    const bool all_host = std::all_of(declared.begin(), declared.end(), [](auto& one) { return one.host; });
+    OpenStep& step = host_.steps.begin_step(name, declared.first(all_host ? declared.size() : 0), planning_with(scheduler), call);
     try {
-      step.above = &begin_device_step(name, scheduler, call);
+      step.above = &begin_device_step(name, declared, scheduler, call);
     } catch (...) {
       host_.steps.end_step(step, false, call);
       throw;
@@ -192,6 +238,12 @@ class DeviceStore : public HostStore {
     step.next_device_op = 0;
     step.host_at_work = false;
     return step;
+  }
+
+  void join_step(OpenStep& step) {
+    const Lock lock(mutex_);
+    device_.steps.join(*step.above);
+    host_.steps.join(step);
   }
 
   /// The device's step ends first, because what it then fetches belongs to the host's.
@@ -209,7 +261,24 @@ class DeviceStore : public HostStore {
   Trace device_trace(std::string_view name) {
     Call call(*this);
     measure_device(name);
-    return device_.steps.trace(name, call);
+    return device_.steps.planner.trace(name, call);
+  }
+  template <class Scheduler>
+  StepEstimate device_estimate(std::string_view name, std::size_t budget_bytes, Scheduler& scheduler) {
+    Call call(*this);
+    measure_device(name);
+    return device_.steps.planner.estimate(name, budget_bytes, planning_with(scheduler), call);
+  }
+  std::vector<StepStats> step_stats() {
+    std::vector<StepStats> all = HostStore::step_stats();
+    const Lock lock(mutex_);
+    for (StepStats& step : all) {
+      const StepHistory* const above = device_.steps.planner.names.find(step.name);
+      if (above == nullptr) continue;
+      step.bytes_to_device = above->stats.bytes_read;
+      step.bytes_to_host = above->stats.bytes_written;
+    }
+    return all;
   }
 
   StoreStats stats() {
@@ -230,11 +299,9 @@ class DeviceStore : public HostStore {
     return stats;
   }
 
-  std::size_t device_budget_bytes() const { return device_.budget.total_bytes; }
-  /// What reservations leave of it.
-  std::size_t device_tensor_bytes() {
+  Budget device_budget() {
     const Lock lock(mutex_);
-    return device_.budget.tensor_bytes();
+    return device_.budget;
   }
 
  private:
@@ -264,6 +331,7 @@ class DeviceStore : public HostStore {
   }
 
   bool run_work(Lock& lock) noexcept {
+    device_.keep_shrinking();
     device_.sweep();
     return HostStore::run_work(lock);
   }
@@ -318,6 +386,17 @@ class DeviceStore : public HostStore {
   }
 
   // Leases ------------------------------------------------------------------------------------
+
+  void copy_out(Tensor& tensor, std::span<const Extent> ranges, std::byte* to, Call& call) {
+    copies_.settle_host(tensor);
+    for (std::byte* next = to; const Extent range : ranges) {
+      for (const auto& [piece, block] : Transfers::changes_in(tensor, range)) {
+        if (block != nullptr) copies_.copy_out(*block, piece, next + (piece.offset - range.offset));
+      }
+      next += range.bytes;
+    }
+    HostStore::copy_out(tensor, ranges, to, call);
+  }
 
   /// Starts to give the host what the device has changed of a range. True if there is nothing.
   bool bring_down(const Range& range, bool tried) {
@@ -381,6 +460,7 @@ class DeviceStore : public HostStore {
       free_streams_.push_back(static_cast<std::uint32_t>(streams_.size() - 1));
     });
     if (takes_over) host_.forget(*range.tensor, range.bytes());
+    if (mode != Mode::read && range.tensor->growth) host_.outdate(*range.tensor, range.bytes());
     hold.device = device_tag_;
     hold.stream = free_streams_.back();
     free_streams_.pop_back();
@@ -407,8 +487,8 @@ class DeviceStore : public HostStore {
   }
 
   template <class Scheduler>
-  OpenStep& begin_device_step(std::string_view name, Scheduler& scheduler, Call& call) {
-    const StepHistory* const known = device_.steps.history(name);
+  OpenStep& begin_device_step(std::string_view name, std::span<const StepAccess> declared, Scheduler& scheduler, Call& call) {
+    const StepHistory* const known = device_.steps.planner.names.find(name);
     auto extra = known != nullptr && known->extra ? std::static_pointer_cast<DeviceHistory>(known->extra)
                                                   : std::make_shared<DeviceHistory>(acc_);
     const bool timed = !extra->timer.in_step();
@@ -419,9 +499,9 @@ class DeviceStore : public HostStore {
       std::optional<BlockCounts> quotas;
       const auto plan = [&](const Trace& trace, std::uint64_t budget_bytes) {
         BlockFitter<Scheduler> fitter{scheduler, device_pool_.shapes(), quotas.emplace()};
-        return with_scheduler([&] { return fitter.plan(trace, budget_bytes); });
+        return planning_with(fitter)(trace, budget_bytes);
       };
-      step = &device_.steps.begin_step(name, plan, call);
+      step = &device_.steps.begin_step(name, declared, plan, call);
       step->history->extra = extra;
       if (quotas) extra->quotas = std::move(*quotas);
       device_pool_.set_quotas(step->cursor.plan() != nullptr ? extra->quotas : BlockCounts());
@@ -451,7 +531,7 @@ class DeviceStore : public HostStore {
 
   void measure_device(std::string_view name) {
     copies_.update_gauges();
-    StepHistory* const history = device_.steps.history(name);
+    StepHistory* const history = device_.steps.planner.names.find(name);
     const DeviceHistory* const extra = extra_of(history);
     if (extra != nullptr && !extra->timer.op_seconds().empty()) history->policy.retime(extra->timer.op_seconds());
   }
@@ -462,7 +542,7 @@ class DeviceStore : public HostStore {
   BlockOrder<Acc> order_{acc_, fences_};
   TierStats device_stats_;
   DevicePool<Acc> device_pool_;
-  DeviceAdder<Acc> adder_{acc_, host_.budget.chunk_bytes()};
+  DeviceStaging<Acc> staging_{acc_, host_.budget.chunk_bytes()};
   CopyStreams<Acc> copies_{acc_, fences_, order_, device_stats_, host_};
   Transfers transfers_{copies_, device_stats_, host_};
   PlannedTier<DevicePool<Acc>, Transfers> device_;

@@ -28,13 +28,17 @@ class DeviceTransfers {
 
   /// Returns the bytes that it asks of the host.
   std::uint64_t load(Block& block, Urgency) {
+    std::vector<Piece> pieces;
+    block.tensor->for_each_source(Side::device, block.range, &block, [&](Extent piece, Block* from, const auto&) {
+      add(pieces, piece, from);
+    });
     std::uint64_t asked = 0;
-    for (const auto& [piece, changed] : changes_in(*block.tensor, block.range)) {
-      if (changed == nullptr) {
-        enqueue(block, piece, StreamRole::to_device);
-        asked += piece.bytes;
-      } else if (changed != &block) {
-        attempt(block, [&, &from = *changed, range = piece] { streams_.copy_across(from, block, range); });
+    for (const Piece& piece : pieces) {
+      if (piece.block == nullptr) {
+        enqueue(block, piece.range, StreamRole::to_device);
+        asked += piece.range.bytes;
+      } else if (piece.block != &block) {
+        attempt(block, [&] { streams_.copy_across(*piece.block, block, piece.range); });
       }
     }
     return asked;
@@ -79,14 +83,17 @@ class DeviceTransfers {
   static std::vector<Piece> changes_in(const Tensor& tensor, Extent range) {
     std::vector<Piece> pieces;
     tensor.contents.for_each(range, [&](Extent piece, const ExtentMap::Contents& found) {
-      Block* const changed = found.changed && found.changed->side == Side::device ? found.changed : nullptr;
-      if (pieces.empty() || pieces.back().block != changed) pieces.push_back({{piece.offset, 0}, changed});
-      pieces.back().range.bytes += piece.bytes;
+      add(pieces, piece, found.changed && found.changed->side == Side::device ? found.changed : nullptr);
     });
     return pieces;
   }
 
  private:
+  static void add(std::vector<Piece>& pieces, Extent next, Block* block) {
+    if (pieces.empty() || pieces.back().block != block) pieces.push_back({{next.offset, 0}, block});
+    pieces.back().range.bytes += next.bytes;
+  }
+
   struct Chunk {
     Chunk(Block& of, Extent bytes, StreamRole way) : block(&of), range(bytes), role(way) {}
 
@@ -160,7 +167,7 @@ class DeviceTransfers {
     OpenStep* const step = host_.steps.current();
     while (piece.bytes != 0) {
       const std::uint64_t bytes =
-          std::min(piece.bytes, most - (block.tensor->file_phase + piece.offset) % store_alignment);
+          std::min(piece.bytes, most - block.tensor->head_of(piece.offset));
       Chunk& chunk = queue_.emplace_back(block, Extent{piece.offset, bytes}, role);
       ++block.transfers;
       if (role == StreamRole::to_device) {

@@ -10,25 +10,15 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
+#include <spillway/io/detail/cached_pages.hpp>
 #include <spillway/io/detail/transfer_queue.hpp>
+#include <spillway/store/detail/host/file_facts.hpp>
 #include <spillway/store/detail/tier/range.hpp>
 
 namespace spillway::detail {
-
-struct FileFacts {
-  /// Bytes of the file with a checksum for each `chunk_bytes` of them.
-  struct Checked {
-    Extent bytes;
-    std::size_t first_sum;
-  };
-
-  FileVersion version{};
-  std::uint64_t chunk_bytes = 0;
-  std::vector<Checked> checked{};  ///< In order.
-  std::vector<std::uint64_t> sums{};
-};
 
 /// One version of a file. It stays open while descriptors are plentiful, and is otherwise opened for
 /// each read. Thread-safe.
@@ -42,7 +32,9 @@ class AttachedFile {
     // A new descriptor is the lowest that is free, so its number shows how many the process has.
     rlimit limit{};
     ::getrlimit(RLIMIT_NOFILE, &limit);
-    if (gone || static_cast<rlim_t>(file->fd()) < limit.rlim_cur / 2) keep(std::move(file));
+    if (!gone && static_cast<rlim_t>(file->fd()) >= limit.rlim_cur / 2) return;
+    cached_pages_.emplace(*file);
+    keep(std::move(file));
   }
 
   const std::string& name() const { return name_; }
@@ -61,6 +53,17 @@ class AttachedFile {
       opened_ = file;
     }
     if (for_good) keep(file);
+    return file;
+  }
+
+  /// A buffered file, if these bytes are all in the page cache and may be taken from there.
+  std::shared_ptr<File> open_cached(Extent bytes, DirectIo policy) {
+    if (policy == DirectIo::require || !cached_pages_ || !cached_pages_->holds(bytes)) return nullptr;
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<File> file = buffered_.lock();
+    if (file) return file;
+    on_failure([&] { buffered_ = file = std::make_shared<File>(*kept_, File::ThroughCache()); },
+               [](const Error&) {});  // The drive has them too.
     return file;
   }
 
@@ -125,6 +128,8 @@ class AttachedFile {
   std::mutex mutex_;
   std::shared_ptr<File> kept_;
   std::weak_ptr<File> opened_;
+  std::weak_ptr<File> buffered_;
+  std::optional<CachedPages> cached_pages_;
   std::atomic<bool> stays_open_ = false;
 };
 

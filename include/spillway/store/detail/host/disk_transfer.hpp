@@ -5,7 +5,7 @@
 #include <vector>
 
 #include <spillway/store/detail/host/attached_file.hpp>
-#include <spillway/store/detail/tier/extent_map.hpp>
+#include <spillway/store/detail/host/strided_read.hpp>
 #include <spillway/swap/detail/swap_space.hpp>
 
 namespace spillway::detail {
@@ -25,6 +25,7 @@ struct DiskTransfer : Job {
 
     bool on_drive() const { return home.kind == Home::Kind::file || home.kind == Home::Kind::swap; }
     Extent in_home() const { return {range.offset + home.shift, range.bytes}; }
+    StridedRead strided() const { return {*home.strides, in_home().offset, {memory, range.bytes}}; }
     AttachedFile& attached() const { return *static_cast<AttachedFile*>(home.holder.get()); }
     SwapSpace::ValuePtr value() const {
       return std::static_pointer_cast<SwapSpace::Value>(home.holder);
@@ -79,7 +80,7 @@ struct DiskTransfer : Job {
       if (std::exchange(checked, piece.file.get()) != piece.file.get()) {
         piece.attached().check_unchanged(*piece.file);
       }
-      piece.attached().verify(*piece.file, piece.in_home(), piece.memory);
+      if (!piece.home.strides) piece.attached().verify(*piece.file, piece.in_home(), piece.memory);
     }
   }
 
@@ -91,11 +92,21 @@ struct DiskTransfer : Job {
       if (piece.home.kind == Home::Kind::swap) {
         space.plan_read(*this, piece.value(), piece.in_home().offset, to, piece.padded);
       } else if (piece.home.kind == Home::Kind::file) {
-        piece.file = piece.attached().open(queue);
-        if (in_place != nullptr) return plan_read_in_place(queue.limits().direct_bytes);
-        add_parts(*this, *piece.file, piece.in_home().offset, to, queue.limits());
+        plan_file_read(piece, queue);
       }
     }
+  }
+
+  void plan_file_read(Piece& piece, TransferQueue& queue) {
+    const PartLimits& limits = queue.limits();
+    const Extent bytes = piece.home.strides ? piece.strided().span() : piece.in_home();
+    piece.file = piece.attached().open_cached(bytes, queue.policy());
+    const bool cached = piece.file != nullptr;
+    if (!cached) piece.file = piece.attached().open(queue);
+    if (piece.home.strides) return piece.strided().add_parts(*this, *piece.file, limits);
+    if (!cached && in_place != nullptr) return plan_read_in_place(limits.direct_bytes);
+    add_parts(*this, *piece.file, bytes.offset, {piece.memory, bytes.bytes},
+              cached ? PartLimits{1, limits.direct_bytes, 0} : limits);
   }
 
   std::size_t head() const { return pieces[0].in_home().offset % store_alignment; }
@@ -156,6 +167,10 @@ struct DiskTransfer : Job {
     }
     auto after = std::partition_point(pieces.begin(), pieces.end(),
                                       [&](const Piece& one) { return one.first_part <= index; });
+    if (const Piece& piece = after[-1]; piece.home.strides) {
+      piece.attached().verify(*piece.file, {part.window.offset, part.skip + part.data.size()}, part.memory);
+      piece.strided().scatter(part);
+    }
     if (after[-1].home.kind != Home::Kind::swap) return;
     auto& value = *static_cast<SwapSpace::Value*>(after[-1].home.holder.get());
     if (direction == Direction::read) return SwapSpace::verify(value, part);

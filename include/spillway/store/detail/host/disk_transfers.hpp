@@ -39,10 +39,10 @@ class DiskTransfers {
     Piece& last = transfer->pieces.back();
     last.padded = last.range.end() == block.range.end() && block.size >= page_bytes_;
     const std::size_t head = last.in_home().offset % store_alignment;
-    if (last.range == block.range && last.home.kind == Home::Kind::file && last.padded &&
+    if (last.range == block.range && last.home.kind == Home::Kind::file && !last.home.strides && last.padded &&
         head + block.range.bytes <= block.size) {
       transfer->in_place = block.memory;
-      last.memory = block.data = block.memory + round_down(head, lease_alignment);
+      last.memory = block.data = block.memory + round_down(head, std::size_t{block.tensor->alignment});
     }
     transfer->target = &block;
     block.transfer = transfer.get();
@@ -51,11 +51,12 @@ class DiskTransfers {
     return transfer->drive_bytes;
   }
 
-  /// Reads into memory that is no block's, leaving out what a device has changed. It has ended when
-  /// it is `collected`.
-  TransferPtr read(Tensor& tensor, Extent range, std::byte* to) {
-    TransferPtr transfer = begin_read(tensor, range, Urgency::demand);
-    add_pieces(*transfer, tensor, range, to, nullptr);
+  /// Reads ranges, end to end, into memory that is no block's, leaving out what a device has changed.
+  /// It has ended when it is `collected`.
+  TransferPtr read(Tensor& tensor, std::span<const Extent> ranges, std::byte* to) {
+    TransferPtr transfer = begin_read(tensor, ranges.size() == 1 ? ranges[0] : Extent{0, tensor.bytes}, Urgency::demand);
+    transfer->pieces.reserve(ranges.size());
+    for (const Extent range : ranges) add_pieces(*transfer, tensor, range, std::exchange(to, to + range.bytes), nullptr);
     list(transfer);
     return transfer;
   }
@@ -155,35 +156,13 @@ class DiskTransfers {
   /// Each byte comes from the block that changed it, or else from a current one, or from its home.
   static void add_pieces(DiskTransfer& transfer, Tensor& tensor, Extent range, std::byte* to,
                          const Block* target) {
-    std::vector<Block*> copies;
-    tensor.for_each_overlap(Side::host, range, [&](Block& other) {
-      if (&other != target && other.current() && other.filling == 0) copies.push_back(&other);
-    });
-    std::sort(copies.begin(), copies.end(),
-              [](const Block* a, const Block* b) { return a->range.offset < b->range.offset; });
-    auto copy = copies.begin();
-    const auto add = [&](Extent piece, Block* from, const Home& home) {
+    tensor.for_each_source(Side::host, range, target, [&](Extent piece, Block* from, const auto& found) {
+      if (from != nullptr ? from == target : found.changed != nullptr) return;
       Piece& added = transfer.pieces.emplace_back(
-          Piece{piece, to + (piece.offset - range.offset), from, from == nullptr ? home : Home{}});
+          Piece{piece, to + (piece.offset - range.offset), from, from == nullptr ? found.home : Home{}});
       if (from != nullptr) added.source = from->bytes_of(piece).data();
       if (added.on_drive()) transfer.drive_bytes += piece.bytes;
       if (added.home.kind == Home::Kind::file && !added.attached().stays_open()) transfer.reopens = true;
-    };
-    tensor.contents.for_each(range, [&](Extent piece, const ExtentMap::Contents& found) {
-      if (found.changed != nullptr) {
-        if (found.changed != target && found.changed->side == Side::host) add(piece, found.changed, {});
-        return;
-      }
-      for (std::uint64_t at = piece.offset; at < piece.end();) {
-        while (copy != copies.end() && (*copy)->range.end() <= at) ++copy;
-        Block* const next = copy == copies.end() ? nullptr : *copy;
-        const bool here = next != nullptr && next->range.offset <= at;
-        const std::uint64_t end = std::min(piece.end(), next == nullptr ? piece.end()
-                                                        : here          ? next->range.end()
-                                                                        : next->range.offset);
-        add({at, end - at}, here ? next : nullptr, found.home);
-        at = end;
-      }
     });
   }
 
@@ -192,7 +171,7 @@ class DiskTransfers {
       if (piece.source != nullptr) ++piece.block->lent;
     }
     ++running_;
-    reopening_ += transfer->reopens ? 1 : 0;
+    reopening_ += transfer->reopens ? 1U : 0U;
     *std::exchange(end_of_listed_, &transfer->next) = transfer;
   }
 
@@ -222,7 +201,7 @@ class DiskTransfers {
   template <class Visit>
   void apply(DiskTransfer& transfer, Visit visit) noexcept {
     --running_;
-    reopening_ -= transfer.reopens ? 1 : 0;
+    reopening_ -= transfer.reopens ? 1U : 0U;
     if (transfer.drive_bytes != 0) stats_.note_transfer(transfer, transfer.drive_bytes);
     const auto end = [&](Block& block) {
       if (transfer.error) block.error = transfer.error;

@@ -13,9 +13,8 @@ class HostPool : public PageRuns {
   std::size_t size_for(const Tensor& tensor, Extent range) const {
     if (range.bytes == 0) return 0;
     if (range.bytes > page() / 2) {
-      const std::size_t head =
-          tensor.attached ? (tensor.file_phase + range.offset) % store_alignment : 0;
-      return round_up(head + range.bytes, page());
+      const std::size_t head = tensor.attached ? tensor.head_of(range.offset) : 0;
+      return round_up(head + tensor.room_for(range), page());
     }
     const std::size_t slots = page() / round_up(std::max(range.bytes, least_slot_bytes), lease_alignment);
     return round_down(page() / slots, lease_alignment);

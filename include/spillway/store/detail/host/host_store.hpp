@@ -4,10 +4,12 @@
 #include <optional>
 
 #include <spillway/core/detail/fork_guard.hpp>
+#include <spillway/store/detail/host/attachment.hpp>
 #include <spillway/store/detail/host/disk_transfers.hpp>
 #include <spillway/store/detail/host/host_pool.hpp>
 #include <spillway/store/detail/step/planned_tier.hpp>
 #include <spillway/store/detail/step/store_call.hpp>
+#include <spillway/store/detail/tier/row_list.hpp>
 
 namespace spillway::detail {
 
@@ -51,23 +53,28 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
 
   // Tensors -----------------------------------------------------------------------------------
 
-  TensorId create(std::string_view name, DType dtype, const Shape& shape) {
-    return add(describe("create", name, dtype, shape), {});
+  static std::shared_ptr<const TensorSpec> describe(const char* operation, std::string_view name,
+                                                    const DType& dtype, const Shape& shape, bool grows = false) {
+    try {
+      if (grows && shape.rank() == 0) fail(Errc::invalid_argument, "a scalar has no rows to grow by");
+      if (dtype.bytes(shape.elements()) > Growth::most_bytes && grows) fail(Errc::invalid_argument, "it is too large");
+    } catch (const Error& error) {
+      throw with_context(error, concat(operation, " '", name, '\''));
+    }
+    return std::make_shared<const TensorSpec>(TensorSpec{std::string(name), dtype, shape, grows});
   }
 
+  TensorId create(std::string_view name, DType dtype, const Shape& shape, bool grows = false) {
+    return add(describe("create", name, dtype, shape, grows), nullptr);
+  }
+
+  /// Its bytes are those of the joined extents, after the first `skip`.
   TensorId attach(std::string_view name, DType dtype, const Shape& shape,
-                  const std::filesystem::path& path, std::uint64_t offset,
-                  const AttachOptions& options) {
+                  std::span<const FileExtent> extents, const AttachOptions& options, std::uint64_t skip = 0) {
     auto spec = describe("attach", name, dtype, shape);
     try {
-      auto file = files_.open(path, options.facts);
-      const std::uint64_t size = file->size_bytes();
-      if (offset > size || spec->bytes() > size - offset) {
-        fail(Errc::invalid_argument, "its ", spec->bytes(), " bytes at offset ", offset,
-             " pass the end of ", file->name(), ", which has ", size,
-             "; the file is truncated, or the shape or offset is wrong");
-      }
-      return add(std::move(spec), {Home::Kind::file, std::move(file), offset});
+      const Attachment attachment(files_, extents, {skip, spec->bytes()}, options);
+      return add(std::move(spec), &attachment);
     } catch (const Error& error) {
       throw with_context(error, concat("attach '", name, '\''));
     }
@@ -105,6 +112,20 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   void erase(TensorId id) {
     Call call(*this);
     erase(wait_to_erase(id, call), call);
+  }
+
+  void resize(TensorId id, std::int64_t rows) {
+    const Call call(*this);
+    resize(id, rows, [](Tensor&, Extent) {});
+  }
+
+  bool is_ready(TensorId id, HostAccess) {
+    const Call call(*this);
+    return host_.has_at_hand(catalog_.get(id, "is_ready"));
+  }
+
+  void set_resident(TensorId id, bool resident, HostAccess access) {
+    set_resident(*this, host_, id, resident, access);
   }
 
   // Leases ------------------------------------------------------------------------------------
@@ -154,7 +175,17 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
 
   void copy_out(TensorId id, std::span<std::byte> to) {
     Call call(*this);
-    copy_out(range_to_copy(id, to), to, call);
+    const Range range = range_to_copy(id, to);
+    copy_out(*range.tensor, {{range.bytes()}}, to.data(), call);
+  }
+
+  void gather_rows(TensorId id, std::span<const std::int64_t> rows, const TensorView& to, HostAccess) {
+    gather_rows(*this, id, row_list(id, rows, to), 0, to.bytes());
+  }
+
+  void set_budget(std::size_t bytes) {
+    Call call(*this);
+    host_.set_budget(bytes, call);
   }
 
   void reserve(std::size_t bytes) {
@@ -175,9 +206,14 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   // Steps and figures -------------------------------------------------------------------------
 
   template <class Scheduler>
-  OpenStep& begin_step(std::string_view name, Scheduler& scheduler) {
+  OpenStep& begin_step(std::string_view name, std::span<const StepAccess> declared, Scheduler& scheduler) {
     Call call(*this);
-    return begin_host_step(name, scheduler, call);
+    measure_link();
+    return host_.steps.begin_step(name, declared, planning_with(scheduler), call);
+  }
+  void join_step(OpenStep& step) {
+    const Lock lock(mutex_);
+    host_.steps.join(step);
   }
   void end_step(OpenStep& step, bool completed) noexcept {
     Call call(*this);
@@ -187,7 +223,21 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   Trace trace(std::string_view name) {
     Call call(*this);
     measure_link();
-    return host_.steps.trace(name, call);
+    return host_.steps.planner.trace(name, call);
+  }
+  template <class Scheduler>
+  StepEstimate estimate(std::string_view name, std::size_t budget_bytes, Scheduler& scheduler) {
+    Call call(*this);
+    measure_link();
+    return host_.steps.planner.estimate(name, budget_bytes, planning_with(scheduler), call);
+  }
+  std::vector<StepStats> step_stats() {
+    const Lock lock(mutex_);
+    std::vector<StepStats> all;
+    host_.steps.planner.names.for_each([&](const std::string& name, const StepHistory& history) {
+      all.emplace_back(history.stats).name = name;
+    });
+    return all;
   }
 
   StoreStats stats() {
@@ -201,13 +251,6 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     return stats;
   }
 
-  /// Runs `use()` while no step is being planned.
-  template <class Use>
-  auto with_scheduler(Use use) {
-    const std::lock_guard one_at_a_time(scheduler_mutex_);
-    return use();
-  }
-
   /// Runs `use(stats)` under the lock.
   template <class Use>
   auto with_stats(Use use) {
@@ -215,15 +258,9 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     return use(stats_);
   }
 
-  std::size_t budget_bytes() const { return host_.budget.total_bytes; }
-  /// What staging and reservations leave of it.
-  std::size_t tensor_bytes() {
+  Budget budget() {
     const Lock lock(mutex_);
-    return host_.budget.tensor_bytes();
-  }
-  std::size_t leased_bytes() {
-    const Lock lock(mutex_);
-    return host_.budget.leased_bytes;
+    return host_.budget;
   }
   bool in_step() {
     const Lock lock(mutex_);
@@ -243,6 +280,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   bool advance() noexcept { return host_.collect(); }
 
   bool run_work(Lock& lock) noexcept {
+    host_.keep_shrinking();
     host_.sweep();
     if (host_.placement.line_moved() && !closed_) queue_.notify();
     if (!disk_.has_work() && !pool_.has_work()) return false;
@@ -287,7 +325,10 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     const Clock::time_point to = Clock::now();
     stats_.totals.stall_seconds += seconds_between(from, to);
     stats_.draw(SpanKind::stall, what, from, to);
-    if (OpenStep* step = host_.steps.current()) step->recorder.resume();
+    if (OpenStep* step = host_.steps.current()) {
+      step->recorder.resume();
+      step->history->stats.stall_seconds += seconds_between(from, to);
+    }
   }
 
   // Parts of calls, which a DeviceStore's have too ----------------------------------------------
@@ -328,12 +369,68 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   void erase(Tensor& tensor, AnyCall& call) {
     const bool keep_room = comes_again(tensor);
     const std::size_t used = pool_.used_bytes();
+    host_.end_residence(tensor);
     set_contents(tensor, {0, tensor.bytes}, Home::Kind::zeros);
     host_.evict_all(tensor);
     catalog_.erase(tensor);
     if (keep_room) return;
     on_failure([&] { pool_.note_unwanted(used - pool_.used_bytes()); }, [](const Error&) {});
     call.unlocked([&] { with_memory([&] { space_->trim(); }); });
+  }
+
+  /// `dropped(tensor, range)` is told of the bytes that go.
+  template <class Dropped>
+  void resize(TensorId id, std::int64_t rows, Dropped dropped) {
+    Tensor& tensor = catalog_.get_whole(id, "resize", "resize the tensor");
+    const auto refuse = [&](Errc code, const auto&... why) {
+      fail(code, "resize '", tensor.spec->name, "': ", why...);
+    };
+    if (!tensor.growth) refuse(Errc::invalid_argument, "its size is fixed; make it with create_growing");
+    if (rows < 0) refuse(Errc::invalid_argument, "it cannot have ", rows, " rows");
+    if (tensor.leases != 0 || tensor.pending) refuse(Errc::busy, "it is leased; release that first");
+    auto spec = describe("resize", tensor.spec->name, tensor.spec->dtype, tensor.spec->shape.with(0, rows), true);
+    if (const std::uint64_t bytes = spec->bytes(); bytes < tensor.bytes) {
+      set_contents(tensor, {bytes, tensor.bytes - bytes}, Home::Kind::zeros);
+      dropped(tensor, Extent{bytes, tensor.bytes - bytes});
+      tensor.growth->written_end = std::min(tensor.growth->written_end, bytes);
+    }
+    catalog_.respecify(tensor, std::move(spec));
+    ++tensor.write_count;
+  }
+
+  template <class Store, class Tier, class AnyAccess>
+  void set_resident(Store& store, Tier& tier, TensorId id, bool resident, AnyAccess access) {
+    access.record = false;
+    if (resident && with_range(id, "set_resident", [](auto range) { return range.spec().grows; })) {
+      fail(Errc::invalid_argument, "set_resident: a growing tensor moves as it grows, so it cannot be resident");
+    }
+    const Hold hold = resident ? store.acquire(id, Mode::read, access) : Hold();
+    {
+      const StoreCall<Store> call(store);
+      const Range range = catalog_.get(id, "set_resident");
+      if (Block* block = tier.find(*range.tensor, range.bytes())) tier.set_resident(*block, resident);
+    }
+    if (resident) store.release(hold, false);
+  }
+
+  RowList row_list(TensorId id, std::span<const std::int64_t> rows, const TensorView& to) {
+    const auto [spec, slice] = with_range(id, "gather_rows", [](const Range& range) {
+      return std::pair(range.tensor->spec, range.slice);
+    });
+    return {rows, slice.bytes().offset, check_gather(*spec, slice, rows, to)};
+  }
+  /// Fills `to` with the list's bytes from `first` on.
+  template <class Store>
+  void gather_rows(Store& store, TensorId id, const RowList& list, std::uint64_t first, std::span<std::byte> to) {
+    constexpr std::uint64_t rows_at_once = 1024;
+    for (std::size_t at = 0; at < to.size();) {
+      const std::size_t bytes = std::min(to.size() - at, std::min(list.row_bytes, 1_GiB) * rows_at_once);
+      const std::vector<Extent> extents = list.extents_of({first + at, bytes});
+      StoreCall<Store> call(store);
+      Tensor& tensor = *catalog_.get(id, "gather_rows").tensor;
+      for (const Extent extent : extents) tensor.check_free(extent, Mode::read, false, "gather_rows");
+      store.copy_out(tensor, extents, &to[std::exchange(at, at + bytes)], call);
+    }
   }
 
   /// `lease(id)` takes the lease that the new tensor ends with.
@@ -363,8 +460,9 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
          " bytes, but was given room for ", to.size());
   }
   template <class AnyCall>
-  void copy_out(const Range& range, std::span<std::byte> to, AnyCall& call) {
-    const auto transfer = disk_.read(*range.tensor, range.bytes(), to.data());
+  void copy_out(Tensor& tensor, std::span<const Extent> ranges, std::byte* to, AnyCall& call) {
+    const auto transfer = disk_.read(tensor, ranges, to);
+    if (StepStats* step = host_.payer()) step->bytes_read += transfer->drive_bytes;
     // Only the drive is waited for, which cannot throw while it still has the caller's memory.
     while (!transfer->collected) {
       const std::uint64_t seen = events();
@@ -379,13 +477,13 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     if (failure) throw Error(*failure);
   }
 
-  template <class Scheduler, class AnyCall>
-  OpenStep& begin_host_step(std::string_view name, Scheduler& scheduler, AnyCall& call) {
-    measure_link();
-    const auto plan = [&](const Trace& trace, std::uint64_t budget_bytes) {
-      return with_scheduler([&] { return scheduler.plan(trace, budget_bytes); });
+  /// Plans are made one at a time, so a scheduler need not be thread-safe.
+  template <class Scheduler>
+  auto planning_with(Scheduler& scheduler) {
+    return [this, &scheduler](const Trace& trace, std::uint64_t budget_bytes) {
+      const std::lock_guard lock(scheduler_mutex_);
+      return scheduler.plan(trace, budget_bytes);
     };
-    return host_.steps.begin_step(name, plan, call);
   }
 
   void measure_link() {
@@ -410,22 +508,15 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   bool closed_ = false;
 
  private:
-  static std::shared_ptr<const TensorSpec> describe(const char* operation, std::string_view name,
-                                                    const DType& dtype, const Shape& shape) {
-    try {
-      dtype.bytes(shape.elements());
-    } catch (const Error& error) {
-      throw with_context(error, concat(operation, " '", name, '\''));
-    }
-    return std::make_shared<const TensorSpec>(TensorSpec{std::string(name), dtype, shape});
-  }
-
-  TensorId add(std::shared_ptr<const TensorSpec> spec, const Home& home) {
+  TensorId add(std::shared_ptr<const TensorSpec> spec, const Attachment* attachment) {
     const Lock lock(mutex_);
     Tensor& tensor = catalog_.add(std::move(spec));
-    tensor.contents.assign({0, tensor.bytes}, {nullptr, home});
-    tensor.attached = home.kind == Home::Kind::file;
-    tensor.file_phase = static_cast<std::uint16_t>(home.shift % store_alignment);
+    try {
+      if (attachment != nullptr) attachment->apply(tensor);
+    } catch (...) {
+      catalog_.erase(tensor);
+      throw;
+    }
     tensor.made_in_step = host_.steps.current() != nullptr;
     return Catalog::id_of(Range::whole(tensor));
   }

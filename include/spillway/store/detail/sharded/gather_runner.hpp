@@ -3,6 +3,7 @@
 #include <vector>
 
 #include <spillway/comm/gather_values.hpp>
+#include <spillway/core/timer.hpp>
 #include <spillway/store/detail/sharded/gather_plan.hpp>
 #include <spillway/store/detail/step/recorder.hpp>
 #include <spillway/store/detail/step/step_names.hpp>
@@ -24,8 +25,11 @@ class GatherRunner {
   /// Collective. `completed` is of the step before. Returns whether it made a plan.
   template <Communicator Comm, class Scheduler>
   bool begin_step(const Comm& comm, std::string_view name, bool completed, std::size_t budget_bytes,
-                  Scheduler& scheduler) {
-    const std::string label = concat("step '", name, '\'');
+                  const Recording& declared, Scheduler& scheduler) {
+    std::vector<GatherRead> expected = reads_of(declared, std::vector<std::int64_t>(declared.accesses->size(), -1));
+    std::string label = concat("step '", name, '\'');
+    if (!expected.empty()) label += concat(", declared as ", signature_of(expected));
+    const Timer timer;
     std::uint64_t least_budget = budget_bytes;
     struct Report {
       std::uint64_t completed;
@@ -35,6 +39,7 @@ class GatherRunner {
       completed = completed && report.completed != 0;
       least_budget = std::min(least_budget, report.budget_bytes);
     }
+    note_latency(timer.seconds());
     recorder_.resume();  // What came after the last read hides no gather.
     if (recorder_.end() && completed && !valid_from_.empty()) absorb(comm);
     valid_from_.clear();
@@ -43,6 +48,13 @@ class GatherRunner {
     history_ = names_.begin(name);
     recorder_.begin(history_->latest);
     history_->cursor.restart();
+    const auto same = [](const GatherRead& a, const GatherRead& b) { return a.key == b.key; };
+    if (!expected.empty() && !std::ranges::equal(expected, history_->reads, same)) {
+      history_->latest = declared;
+      history_->signature = signature_of(expected);
+      history_->reads = std::move(expected);
+      history_->cursor = {};
+    }
     if (!history_->needs_plan(least_budget)) return false;
     std::vector<GatherCue> cues(history_->reads.size());
     if (comm.rank() == 0) cues = plan(least_budget, scheduler);
@@ -88,9 +100,19 @@ class GatherRunner {
     bool needs_plan(std::uint64_t budget) const {
       if (reads.empty()) return false;
       const bool resized = std::max(budget, planned_budget) / 5 * 4 > std::min(budget, planned_budget);
-      return cursor.empty() || (repeated && (signature != planned || resized));
+      return cursor.empty() || budget < planned_budget / 5 * 4 || (repeated && (signature != planned || resized));
     }
   };
+
+  /// Each read is an op.
+  static std::vector<GatherRead> reads_of(const Recording& step, const std::vector<std::int64_t>& valid_from) {
+    std::vector<GatherRead> reads;
+    for (std::size_t i = 0; i < valid_from.size(); ++i) {
+      const RecordedAccess& read = (*step.accesses)[i];
+      reads.push_back({read.key, read.size, step.ops[i].seconds, valid_from[i]});
+    }
+    return reads;
+  }
 
   /// A rank sees only the changes to its own rows, so the ranks pool what they saw.
   template <Communicator Comm>
@@ -99,12 +121,8 @@ class GatherRunner {
                                .dtype = DType::i64,
                                .op = ReduceOp::max,
                                .label = "the reads of the last step"}));
-    const Recording& step = history_->latest = recorder_.recording(nullptr);
-    history_->reads.clear();
-    for (std::size_t i = 0; i < valid_from_.size(); ++i) {
-      const RecordedAccess& read = (*step.accesses)[i];
-      history_->reads.push_back({read.key, read.size, step.ops[i].seconds, valid_from_[i]});
-    }
+    history_->latest = recorder_.recording(nullptr);
+    history_->reads = reads_of(history_->latest, valid_from_);
     const std::uint64_t signature = signature_of(history_->reads);
     history_->repeated = std::exchange(history_->signature, signature) == signature;
   }

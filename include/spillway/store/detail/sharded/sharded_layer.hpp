@@ -7,6 +7,7 @@
 #include <thread>
 
 #include <spillway/comm/detail/together.hpp>
+#include <spillway/store/detail/sharded/exchange_rows.hpp>
 #include <spillway/store/detail/sharded/gatherer.hpp>
 #include <spillway/store/detail/sharded/reduce_halves.hpp>
 #include <spillway/store/detail/step/accumulate.hpp>
@@ -44,9 +45,9 @@ class ShardedLayer {
     });
   }
   TensorId attach(std::string_view name, DType dtype, const Shape& shape,
-                  const std::filesystem::path& path, std::uint64_t offset, const AttachOptions& options) {
+                  std::span<const FileExtent> extents, const AttachOptions& options) {
     return add(name, dtype, shape, [&](std::string_view as, const Shape& part, std::uint64_t skip) {
-      return store_.attach(as, dtype, part, path, saturating_sum(offset, skip), options);
+      return store_.attach(as, dtype, part, extents, options, skip);
     });
   }
   TensorId create_local(std::string_view name, DType dtype, const Shape& shape) {
@@ -91,7 +92,7 @@ class ShardedLayer {
            "': this is one rank's part; erase the whole tensor");
     }
     Sharded* sharded = table_.find(whole);
-    const std::size_t bytes = size_of(sharded == nullptr ? whole : sharded->local);
+    const std::size_t bytes = whole.spec().grows ? 0 : size_of(sharded == nullptr ? whole : sharded->local);
     if (sharded == nullptr) {
       store_.erase(id);
     } else {
@@ -119,7 +120,8 @@ class ShardedLayer {
     }
     if (sharded != nullptr && range.bytes().bytes != 0) return read(*sharded, range, access);
     lock.unlock();
-    return alone([&] { return acquire_own(id, mode, access); });
+    // A save can do without the lease, if swap is full.
+    return alone([&] { return acquire_own(id, mode, access); }, mode == Mode::read && !access.record);
   }
 
   void prefetch(TensorId id, const Access& access) {
@@ -131,6 +133,34 @@ class ShardedLayer {
                       copies_.bytes() + gatherer_.memory().size_of(range) <= gather_budget();
     claim_thread();
     gatherer_.gather({room ? &range : nullptr}, false, false, label("prefetch", range));
+  }
+
+  /// The answer must not differ between ranks where it could decide the order of collectives.
+  bool is_ready(TensorId id, const Access& access) {
+    return !local_part(id, "is_ready").sharded && store_.is_ready(id, access);
+  }
+
+  void gather_rows(TensorId id, std::span<const std::int64_t> rows, const TensorView& to, const Access& access) {
+    Lock lock(mutex_);
+    const Range range = table_.range(id, "gather_rows");
+    const Sharded* const sharded = table_.find(range);
+    if (sharded == nullptr) return lock.unlock(), store_.gather_rows(id, rows, to, access);
+    std::vector<IndexRange> kept;
+    for (int rank = 0; rank < comm_.size(); ++rank) kept.push_back(table_.rows_of(*sharded, rank));
+    const TensorId local = Catalog::id_of(sharded->local);
+    const std::string what = label("gather_rows", sharded->whole);
+    lock.unlock();
+    exchange_rows(comm_, *this, store_, id, local, std::move(kept), rows, to, access, what);
+  }
+
+  void fit_budget() {
+    const Lock lock(mutex_);
+    const auto fit = [](OneGatherer& gatherer, auto budget) {
+      while (budget().leased_bytes > budget().tensor_bytes() && gatherer.copies().drop_one(nullptr)) {
+      }
+    };
+    fit(gatherers_.back(), [&] { return store_.budget(); });
+    if constexpr (is_discrete) fit(gatherer_, [&] { return store_.device_budget(); });
   }
 
   void accumulate(TensorId id, const ConstTensorView& term, ReduceOp op, const Access& access) {
@@ -175,18 +205,20 @@ class ShardedLayer {
   }
 
   template <class Scheduler>
-  Step step(std::string_view name, Scheduler& scheduler) {
+  Step step(std::string_view name, std::span<const StepAccess> declared, Scheduler& scheduler) {
     const Lock lock(mutex_);
     if (shards_ && store_.open_steps() != 0) {
       fail(Errc::busy, "step '", name, "': a sharded store has one step open at a time; finish the other first");
     }
-    Step opened(store_, store_.begin_step(name, scheduler));
+    std::vector<StepAccess> own(declared.begin(), declared.end());
+    const Recording gathers = split_declared(own);
+    Step opened(store_, store_.begin_step(name, own, scheduler));
     if (!shards_) return opened;
     claim_thread();
     gatherer_.finish_gathers();
     const std::uint64_t steps = store_.with_stats([](auto& stats) { return stats.totals.steps; });
     const bool completed = std::exchange(steps_before_, steps) != steps;
-    if (runner_.begin_step(comm_, name, completed, gather_budget(), scheduler)) {
+    if (runner_.begin_step(comm_, name, completed, gather_budget(), gathers, scheduler)) {
       store_.with_stats([](auto& stats) { ++stats.totals.gather_plans; });
     }
     most_own_bytes_ = own_bytes_;
@@ -203,8 +235,8 @@ class ShardedLayer {
   using Lock = std::unique_lock<std::mutex>;
 
   static std::size_t scratch_bytes(Store& store, const Policy& policy) {
-    std::size_t share = policy.staging_share(Budget::staging_for(store.budget_bytes()));
-    if constexpr (is_discrete) share = std::min(share, store.device_budget_bytes() / 8);
+    std::size_t share = policy.staging_share(Budget::staging_for(store.budget().first_bytes));
+    if constexpr (is_discrete) share = std::min(share, store.device_budget().total_bytes / 8);
     return std::max(Policy::reserved_bytes, share);
   }
 
@@ -220,6 +252,26 @@ class ShardedLayer {
       if (access.host) return gatherers_.back();
     }
     return gatherer_;
+  }
+
+  /// Turns each sharded access into one to this rank's rows, and returns the gathers.
+  Recording split_declared(std::vector<StepAccess>& accesses) {
+    std::vector<StepAccess> gathers;
+    for (StepAccess& access : accesses) {
+      const Range range = table_.range(access.id, "step");
+      const Sharded* const sharded = table_.find(range);
+      if (sharded == nullptr) continue;
+      if (access.mode == Mode::read && !(is_discrete && access.host) && range.bytes().bytes != 0) {
+        gathers.push_back({.id = access.id, .seconds = access.seconds});
+      }
+      access.id = Catalog::id_of(table_.local(*sharded, range));
+      access.with_previous = false;
+    }
+    return store_.with_catalog([&](const Catalog& catalog) {
+      return recording_of(gathers, catalog, [&](const StepAccess&, const Range& range) {
+        return std::optional(gatherer_.memory().size_of(range));
+      });
+    });
   }
 
   /// Notes that this thread is the one that may use the communicator.
@@ -244,8 +296,8 @@ class ShardedLayer {
   /// Gathering again is cheaper than reading from a drive, so this rank's tensors come first. On a
   /// device they get less, since an optimizer's state never goes there.
   std::size_t gather_budget() const {
-    std::size_t room = store_.tensor_bytes();
-    if constexpr (is_discrete) room = store_.device_tensor_bytes();
+    std::size_t room = store_.budget().tensor_bytes();
+    if constexpr (is_discrete) room = store_.device_budget().tensor_bytes();
     return std::min(most_gather_bytes_,
                     std::max(room / (is_discrete ? 2 : 8), room - std::min(room, most_own_bytes_)));
   }
@@ -421,12 +473,12 @@ class ShardedLayer {
   /// Runs a call that is not collective. If the drive or the device fails it, this rank is about to
   /// leave the others' sequence of calls, so they need not wait for it.
   template <class Call>
-  auto alone(Call call) {
+  auto alone(Call call, bool survives_full_swap = false) {
     try {
       return call();
     } catch (const Error& error) {
       const Errc code = error.code();
-      const bool fatal = code == Errc::io || code == Errc::no_space || code == Errc::corrupt ||
+      const bool fatal = code == Errc::io || (code == Errc::no_space && !survives_full_swap) || code == Errc::corrupt ||
                          code == Errc::device;
       const Lock lock(mutex_);
       if (fatal && comm_.size() > 1 && thread_ == std::this_thread::get_id()) {

@@ -11,9 +11,15 @@ namespace spillway::detail {
 template <class Store, class Update>
 void accumulate(Store& store, TensorId id, const ConstTensorView& term, ReduceOp op,
                 typename Store::Access access, Update update) {
-  const std::size_t budget = store.budget_bytes();
+  const std::size_t budget = store.budget().total_bytes;
   [[maybe_unused]] const auto piece_elements = store.with_range(id, "accumulate", [&](const Range& total) {
     check_accumulate(total, term, op);
+    if constexpr (Store::is_discrete) {
+      if (term.device().kind != DeviceKind::cpu && term.device() != store.device()) {
+        fail(Errc::invalid_argument, "accumulate: the view is on device ", term.device().index,
+             ", but the store on device ", store.device().index);
+      }
+    }
     total.tensor->check_free(total.bytes(), Mode::update, access.pending, "accumulate");
     if (total.bytes().bytes <= budget / 5) return std::int64_t{0};
     // Whole rows where they fit, since those are what the engine and the optimizer lease.
@@ -27,10 +33,6 @@ void accumulate(Store& store, TensorId id, const ConstTensorView& term, ReduceOp
     add_term(total.view().dtype(), total.bytes(), term.dtype(), values);
   } else {
     const bool on_host = term.device().kind == DeviceKind::cpu;
-    if (!on_host && term.device() != store.accelerator().device()) {
-      fail(Errc::invalid_argument, "accumulate: the view is on device ", term.device().index,
-           ", but the store on device ", store.accelerator().device().index);
-    }
     const std::int64_t count = term.shape().elements();
     const std::int64_t step = piece_elements == 0 ? count : piece_elements;
     access.host = true;

@@ -4,6 +4,7 @@
 #include <thread>
 #include <vector>
 
+#include <spillway/store/detail/step/growth_chain.hpp>
 #include <spillway/store/detail/step/recorder.hpp>
 #include <spillway/store/detail/step/replan_policy.hpp>
 #include <spillway/store/detail/step/step_names.hpp>
@@ -14,6 +15,7 @@ namespace spillway::detail {
 struct StepHistory {
   StepRhythm rhythm;
   ReplanPolicy policy;
+  StepStats stats;
   bool followed_by_itself = true;
   bool plan_has_run = false;
   std::shared_ptr<void> extra;  ///< The store's own.
@@ -29,6 +31,8 @@ struct OpenStep {
   std::shared_ptr<StepHistory> history;
   Recorder recorder;
   PlanCursor cursor;
+  GrowthChain growing;
+  Clock::time_point began;
   KeptBlocks kept;
   KeptBlocks hints;
   bool on_course = false;  ///< All has gone as its plan said.

@@ -2,6 +2,7 @@
 
 #include <spillway/store/detail/step/hold.hpp>
 #include <spillway/store/detail/step/step_runner.hpp>
+#include <spillway/store/detail/tier/growing.hpp>
 
 namespace spillway::detail {
 
@@ -35,8 +36,12 @@ class PlannedTier : public Residency<Pool, Transfers> {
         step->recorder.note_unplanned_bytes(block.range.bytes);
         if (waits) step->recorder.resume_after_unplanned(paused);
       }
-      steps.fetch_ahead();
       if (mode != Mode::read) this->claim(block), ++block.tensor->write_count;
+      if (Growth* growth = block.tensor->growth.get()) {
+        if (mode != Mode::read) growth->written_end = std::max(growth->written_end, block.range.end());
+        if (mode != Mode::overwrite) join_pieces(*this, block);
+      }
+      steps.fetch_ahead();
     } catch (...) {
       steps.note_release(block, hold.mark);
       Tier::release(block);
@@ -100,6 +105,31 @@ class PlannedTier : public Residency<Pool, Transfers> {
       throw;
     }
     steps.note_memory();
+  }
+
+  /// Evicts what no longer fits, and leaves the rest to `keep_shrinking`. If it throws, the budget
+  /// is as it was.
+  template <class Call>
+  void set_budget(std::size_t bytes, Call& call) {
+    Budget& limits = this->budget;
+    const std::size_t least = limits.set_aside_bytes + limits.reservation_bytes + this->resident_bytes();
+    if (bytes < least) {
+      fail(Errc::over_budget, "a budget of ", bytes, " bytes is too small: staging, reservations ",
+           "and resident tensors take ", least);
+    }
+    const std::size_t before = std::exchange(limits.total_bytes, bytes);
+    try {
+      const Turn turn(this->write_failures());
+      call.wait([] { return "set_budget"; }, [&] { return this->placement.shed(&turn); });
+    } catch (...) {
+      limits.total_bytes = std::max(before, limits.total_bytes);
+      keep_shrinking(true);
+      throw;
+    }
+  }
+  void keep_shrinking(bool anyway = false) noexcept {
+    if (!anyway && !this->shrinking()) return;
+    on_failure([&] { this->placement.shed(nullptr); }, [](const Error&) {});
   }
 
   /// Writes back what is dirty and not leased for writing. Returns a failure, if there was any.

@@ -43,6 +43,23 @@ class ReplanPolicy {
     ++steps_since_plan_;
   }
 
+  /// Takes what the next step will do. If the latest did just that, its measured times are better.
+  void expect(Recording step) noexcept {
+    const auto matches = [&](const AccessList& known) {
+      return std::equal(known.begin(), known.end(), step.accesses->begin(), step.accesses->end(),
+                        [](auto& a, auto& b) { return a.key == b.key && a.mode == b.mode; });
+    };
+    if (step.ops.empty()) return;
+    const bool planned = plan_ && matches(plan_->accesses());
+    const bool seen = matches(*latest_.accesses);
+    if (planned && (seen || from_plan_ == 0)) return void(suspended_ = false);
+    overdue_ = true;
+    if (seen) return;
+    const std::size_t before = latest_.totals().other_bytes;
+    for (Recording::Op& op : step.ops) op.other_bytes = std::max(op.other_bytes, before);
+    latest_ = std::move(step);
+  }
+
   /// Times of a step with other ops than the latest are spread evenly.
   void retime(std::span<const double> op_seconds) {
     auto& ops = latest_.ops;
@@ -54,7 +71,9 @@ class ReplanPolicy {
   }
 
   bool needs_plan(const Conditions& now) {
-    if (!std::exchange(unseen_step_, false) || latest_.ops.empty()) return false;
+    const bool unseen = std::exchange(unseen_step_, false);
+    if (std::exchange(overdue_, false) || (plan() && outgrown_by(now.budget_bytes))) return !latest_.ops.empty();
+    if (!unseen || latest_.ops.empty()) return false;
     if (!plan_) return true;
     if (from_plan_ > 0 && from_previous_ <= from_plan_ / 2 &&
         (from_previous_ == 0 || from_plan_ > 0.02) && steps_since_plan_ >= access_patience_) {
@@ -90,6 +109,7 @@ class ReplanPolicy {
     planned_ = step;
     then_ = now;
     suspended_ = false;
+    from_plan_ = 0;
     steps_since_plan_ = drifted_steps_ = 0;
   }
 
@@ -107,12 +127,18 @@ class ReplanPolicy {
  private:
   static bool far_apart(double a, double b) { return std::max(a, b) > 1.15 * std::min(a, b); }
 
+  bool outgrown_by(std::size_t budget) const {
+    if (budget < then_.budget_bytes) return plan_->plan().peak_bytes() > budget;
+    return budget - then_.budget_bytes > then_.budget_bytes / 32 && plan_->moves_data();
+  }
+
   Recording latest_;
   Recording::Totals planned_;
   Conditions then_;
   std::shared_ptr<const StepPlan> plan_;
   bool suspended_ = false;
   bool unseen_step_ = false;
+  bool overdue_ = false;
   double from_previous_ = 0;
   double from_plan_ = 0;
   std::size_t steps_since_plan_ = 0;

@@ -62,7 +62,7 @@ class StepNames {
 
   template <class Visit>
   void for_each(Visit visit) const {
-    for (const auto& [name, state] : states_) visit(*state);
+    for (const auto& [name, state] : states_) visit(name, *state);
   }
 
  private:

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <list>
-#include <unordered_set>
 
-#include <spillway/plan/detail/check_trace.hpp>
+#include <spillway/store/detail/step/declared.hpp>
 #include <spillway/store/detail/step/open_step.hpp>
+#include <spillway/store/detail/step/step_planner.hpp>
 #include <spillway/store/detail/tier/residency.hpp>
 
 namespace spillway::detail {
@@ -16,9 +16,12 @@ template <class Residency>
 class StepRunner {
  public:
   /// Plans leave up to `slack_bytes` to transfers.
-  StepRunner(Residency& tier, std::uint64_t slack_bytes) : tier_(tier), slack_bytes_(slack_bytes) {
+  StepRunner(Residency& tier, std::uint64_t slack_bytes) : planner(tier, slack_bytes), tier_(tier) {
     loose_hints_.of_hints = true;
+    tier_.payer = [this] { return payer(); };
   }
+
+  StepPlanner<Residency> planner;
 
   // Steps ---------------------------------------------------------------------------------------
 
@@ -40,18 +43,19 @@ class StepRunner {
     return nullptr;
   }
   std::size_t open_steps() const { return open_steps_; }
-  StepHistory* history(std::string_view name) const { return names_.find(name); }
 
   /// `plan(trace, budget_bytes)` runs without the lock.
   template <class MakePlan, class Call>
-  OpenStep& begin_step(std::string_view name, MakePlan plan, Call& call) {
-    if (current() != nullptr) {
-      fail(Errc::busy, "step '", name, "': this thread has another step open; finish it first");
-    }
-    const std::shared_ptr<StepHistory> history = names_.begin(name);
+  OpenStep& begin_step(std::string_view name, std::span<const StepAccess> declared, MakePlan plan, Call& call) {
+    refuse_second_step(name);
+    const Clock::time_point began = Clock::now();
+    std::optional<Recording> expected;
+    if (!declared.empty()) expected = expect(declared);
+    const std::shared_ptr<StepHistory> history = planner.names.begin(name);
+    if (expected) history->policy.expect(std::move(*expected));
     OpenStep& step = take_step(history.get());
     try {
-      plan_if_due(*history, plan, call);
+      planner.plan_if_due(*history, open_steps_, plan, call);
       step.recorder.begin(history->policy.latest());
       step.threads.push_back(std::this_thread::get_id());
     } catch (...) {
@@ -67,7 +71,22 @@ class StepRunner {
     if (!carry_on) keep_resident(step);
     tier_.stats.totals.predicted_step_seconds =
         history->policy.predicted_seconds(tier_.stats.reads.seconds_per_byte());
+    step.began = began;
+    step.growing.restart(++last_step_);
+    for (const StepAccess& access : declared) {
+      const Range range = tier_.catalog.try_get(access.id);
+      if (range.tensor == nullptr || !range.tensor->growth || !is_here(access)) continue;
+      step.growing.note_declared(tier_.catalog, range, access.mode);
+    }
+    step.growing.end_declared();
+    if (expected) fetch_ahead();
     return step;
+  }
+
+  void join(OpenStep& step) {
+    if (current() == &step) return;
+    refuse_second_step("join");
+    step.threads.push_back(std::this_thread::get_id());
   }
 
   template <class Call>
@@ -80,23 +99,12 @@ class StepRunner {
     step.on_course = step.on_course && completed;
     if (completed) {
       ++tier_.stats.totals.steps;
+      ++step.history->stats.steps;
       if (step.cursor.plan() != nullptr) finish_plan(step);
       if (recorded) with_memory([&] { absorb(step, call); });
     }
+    step.history->stats.seconds += seconds_between(step.began, Clock::now());
     step.taken = step.kept.in_use = false;
-  }
-
-  template <class Call>
-  Trace trace(std::string_view name, Call& call) const {
-    const Recording step = names_.get(name, "trace").policy.latest();
-    Trace trace = empty_trace();
-    const std::size_t set_aside = tier_.budget.set_aside_bytes;
-    call.unlocked([&] {
-      fill_trace(trace, step, set_aside, [&](std::size_t size) {
-        return tier_.pool.footprint(size, trace.budget_bytes) - size;
-      });
-    });
-    return trace;
   }
 
   /// Something that the plans may count on is gone, so their next steps check all that they need.
@@ -118,9 +126,9 @@ class StepRunner {
     if (block.kept_by != nullptr && block.kept_by->of_hints) tier_.let_go(block);
     expire(loose_hints_);
     if (step != nullptr) expire(step->hints);
-    // What cannot be written out cannot be planned either: it counts as memory in other use.
-    const bool plannable = tier_.transfers.can_write() || (mode == Mode::read && !block.dirty());
-    if (step == nullptr || !record || !plannable) return {};
+    if (step == nullptr || !record) return {};
+    if (block.tensor->growth) step->growing.note_access(tier_.catalog, block, mode);
+    if (!plannable(*block.tensor, &block, mode)) return {};
     const Recorder::Mark mark =
         step->recorder.note_access(*block.tensor, block.range, block.size, mode);
     if (mark && block.recorded_leases++ == 0) recorded_bytes_ += block.size;
@@ -130,6 +138,7 @@ class StepRunner {
       tier_.keep(block, step->kept);
     } else {
       ++tier_.stats.totals.off_plan_accesses;
+      ++step->history->stats.off_plan_accesses;
       step->on_course = false;
     }
     return mark;
@@ -155,25 +164,16 @@ class StepRunner {
   /// Call when leases, reservations or hints have grown.
   void note_memory() noexcept {
     if (open_steps_ == 0) return;
-    const Budget& budget = tier_.budget;
-    const std::size_t unrecorded = budget.leased_bytes - std::min(budget.leased_bytes, recorded_bytes_);
-    const std::size_t stuck = tier_.transfers.can_write() ? 0 : tier_.dirty_bytes();
     for (OpenStep& step : steps_) {
       if (!step.is_open()) continue;
-      step.recorder.note_other_bytes(budget.reservation_bytes + step.hints.bytes +
-                                     loose_hints_.bytes + std::max(unrecorded, stuck));
+      step.recorder.note_other_bytes(other_bytes() + std::max(step.hints.bytes, step.growing.wanted_bytes()));
     }
   }
 
   void hint(const Range& range) noexcept {
     if (held_back_) return;
     OpenStep* const step = current();
-    best_effort([&] {
-      Block& block = tier_.find_or_add(*range.tensor, range.bytes());
-      if (block.kept_by != nullptr || block.leases != 0) return;
-      block.hinted_at = accesses_;
-      tier_.prefetch(block, step != nullptr ? step->hints : loose_hints_);
-    });
+    hint(*range.tensor, range.bytes(), step != nullptr ? step->hints : loose_hints_);
     note_memory();
   }
 
@@ -184,8 +184,14 @@ class StepRunner {
   void fetch_ahead() noexcept {
     if (open_steps_ == 0) return;
     for (OpenStep& step : steps_) {
-      if (step.is_open() && step.cursor.plan() != nullptr) fetch_due(step);
+      if (!step.is_open() || held_back_) continue;
+      fetching_for_ = &step;
+      const std::size_t room = tier_.budget.tensor_bytes();
+      step.growing.fetch_due(tier_.catalog, std::min<std::size_t>(planner.slack_bytes(), room / 8), room / 4,
+                             [&](Tensor& tensor, Extent range) { return hint(tensor, range, step.hints); });
+      if (step.cursor.plan() != nullptr) fetch_due(step);
     }
+    fetching_for_ = nullptr;
   }
 
  private:
@@ -198,6 +204,61 @@ class StepRunner {
     on_failure(work, [](const Error&) {});
   }
 
+  void refuse_second_step(std::string_view name) {
+    if (current() == nullptr) return;
+    fail(Errc::busy, "step '", name, "': this thread has another step open; finish it first");
+  }
+
+  StepStats* payer() {
+    OpenStep* step = fetching_for_ != nullptr ? fetching_for_ : current();
+    if (step == nullptr && tier_.budget.kind == Budget::Kind::host_under_device) {
+      for (OpenStep& any : steps_) step = any.is_open() ? &any : step;  // The device's own thread.
+    }
+    return step == nullptr ? nullptr : &step->history->stats;
+  }
+
+  /// Other accesses count as memory in other use. That goes for what cannot be written out too.
+  bool plannable(const Tensor& tensor, const Block* block, Mode mode) const {
+    if (tensor.growth || (block != nullptr && block->resident)) return false;
+    return tier_.transfers.can_write() || (mode == Mode::read && (block == nullptr || !block->dirty()));
+  }
+  std::size_t other_bytes() const {
+    const Budget& budget = tier_.budget;
+    const std::size_t unrecorded = budget.leased_bytes - std::min(budget.leased_bytes, recorded_bytes_);
+    const std::size_t stuck = tier_.transfers.can_write() ? 0 : tier_.dirty_bytes();
+    return budget.reservation_bytes + loose_hints_.bytes + std::max(unrecorded, stuck);
+  }
+
+  bool is_here(const StepAccess& access) const {
+    return tier_.budget.kind == Budget::Kind::host || access.host == (tier_.side() == Side::host);
+  }
+  Recording expect(std::span<const StepAccess> declared) const {
+    std::size_t growing_bytes = 0;
+    Recording step = recording_of(declared, tier_.catalog, [&](const StepAccess& access, const Range& range) {
+      Tensor& tensor = *range.tensor;
+      std::optional<std::size_t> size;
+      if (!is_here(access)) return size;
+      size = tier_.pool.size_for(tensor, range.bytes());
+      if (tensor.growth) growing_bytes = std::max(growing_bytes, 3 * *size);
+      if (!plannable(tensor, tier_.find(tensor, range.bytes()), access.mode)) size.reset();
+      return size;
+    });
+    for (Recording::Op& op : step.ops) op.other_bytes = other_bytes() + growing_bytes;
+    return step;
+  }
+
+  /// Returns false if there is no room yet.
+  bool hint(Tensor& tensor, Extent range, KeptBlocks& hints) noexcept {
+    bool done = true;
+    best_effort([&] {
+      Block& block = tier_.find_or_add(tensor, range);
+      if (block.kept_by != nullptr || block.leases != 0) return;
+      block.hinted_at = accesses_;
+      done = tier_.prefetch(block, hints);
+    });
+    return done;
+  }
+
   OpenStep& take_step(const StepHistory* history) {
     OpenStep* best = nullptr;
     for (OpenStep& step : steps_) {
@@ -206,64 +267,6 @@ class StepRunner {
     if (best == nullptr) best = &steps_.emplace_back(tier_.stats);
     best->taken = true;
     return *best;
-  }
-
-  Trace empty_trace() const {
-    Trace trace{.budget_bytes = tier_.budget.total_bytes,
-                .link = tier_.stats.reads.points(),
-                .write_link = tier_.stats.writes.points(),
-                .slack_bytes = slack_bytes()};
-    if (tier_.side() == Side::device) trace.link_index = device_link;
-    if (trace.link.empty()) trace.link = trace.write_link;
-    return trace;
-  }
-  std::uint64_t slack_bytes() const {
-    return std::min<std::uint64_t>(slack_bytes_, tier_.budget.usable_bytes() / 4);
-  }
-
-  template <class MakePlan, class Call>
-  void plan_if_due(StepHistory& history, MakePlan& plan, Call& call) {
-    const ReplanPolicy::Conditions now{tier_.budget.total_bytes, others_bytes(history),
-                                       tier_.stats.reads.seconds_per_byte(),
-                                       tier_.stats.writes.seconds_per_byte()};
-    if (!history.policy.needs_plan(now)) return;
-    const Recording step = history.policy.latest();
-    const std::size_t staging = tier_.budget.staging_bytes();
-    std::shared_ptr<const StepPlan> made;
-    call.unlocked([&, trace = empty_trace()]() mutable {
-      fill_trace(trace, step, staging, [](std::size_t) { return std::size_t{0}; });
-      // It keeps enough to stream through, whatever the others would like.
-      const std::uint64_t least = saturating_sum(least_budget(trace), trace.slack_bytes);
-      const std::uint64_t all = now.budget_bytes;
-      const std::uint64_t share = all - std::min<std::uint64_t>(all, now.others_bytes);
-      Plan planned = plan(trace, std::max(share, std::min(least, all)));
-      trace = {};
-      made = std::make_shared<const StepPlan>(step, std::move(planned));
-    });
-    history.policy.adopt(std::move(made), step.totals(), now);
-    history.plan_has_run = false;
-    ++tier_.stats.totals.plans;
-  }
-
-  /// What the names that come back sooner have in memory and this one does not use, and room for the
-  /// transfers of the steps that are open.
-  std::size_t others_bytes(const StepHistory& own) const {
-    std::unordered_set<const Block*> theirs;
-    names_.for_each([&](const StepHistory& other) {
-      const auto& plan = other.policy.last_plan();
-      if (&other == &own || !plan || !other.rhythm.outranks(own.rhythm)) return;
-      for (const std::uint32_t tensor : plan->plan().resident()) {
-        const Block* const block = find(plan->access_to(tensor));
-        if (block != nullptr && block->placed()) theirs.insert(block);
-      }
-    });
-    for (const RecordedAccess& access : *own.policy.latest().accesses) {
-      if (theirs.empty()) break;
-      theirs.erase(find(access));
-    }
-    std::size_t bytes = open_steps_ * slack_bytes();
-    for (const Block* block : theirs) bytes += block->size;
-    return bytes;
   }
 
   template <class Call>
@@ -286,14 +289,7 @@ class StepRunner {
     policy.absorb(std::move(*made), from_previous, from_plan);
   }
 
-  Tensor* tensor_of(const RecordedAccess& access) const {
-    Tensor* const tensor = tier_.catalog.try_find(access.spec->name);
-    return tensor != nullptr && access.range.end() <= tensor->bytes ? tensor : nullptr;
-  }
-  Block* find(const RecordedAccess& access) const {
-    Tensor* const tensor = tensor_of(access);
-    return tensor == nullptr ? nullptr : tier_.find(*tensor, access.range);
-  }
+  Block* find(const RecordedAccess& access) const { return planner.block_of(access); }
 
   /// Keeps what the plan holds between steps, and makes what ended steps kept ordinary cache.
   void keep_resident(OpenStep& step) noexcept {
@@ -330,10 +326,12 @@ class StepRunner {
 
   void finish_plan(OpenStep& step) noexcept {
     const bool defragment = defragments(step);
+    fetching_for_ = &step;
     step.cursor.finish([&](const PlanAction& action) { act(step, action); });
     step.history->plan_has_run = true;
     if (defragment) best_effort([&] { tier_.pool.defragment(); });
     fetch_due(step);
+    fetching_for_ = nullptr;
   }
 
   void fetch_due(OpenStep& step) noexcept {
@@ -341,7 +339,7 @@ class StepRunner {
     const bool into_next_step = step.history->followed_by_itself && !defragments(step);
     step.cursor.fetch_due(into_next_step, [&](const RecordedAccess& access) {
       bool done = true;
-      if (Tensor* const tensor = tensor_of(access)) {
+      if (Tensor* const tensor = planner.tensor_of(access)) {
         best_effort([&] { done = tier_.prefetch(tier_.find_or_add(*tensor, access.range), step.kept); });
       }
       return done;
@@ -355,10 +353,10 @@ class StepRunner {
   }
 
   Residency& tier_;
-  std::uint64_t slack_bytes_;
-  StepNames<StepHistory> names_;
   std::list<OpenStep> steps_;  ///< As many as have ever been open together.
   std::size_t open_steps_ = 0;
+  std::uint64_t last_step_ = 0;
+  OpenStep* fetching_for_ = nullptr;
   KeptBlocks loose_hints_;  ///< Given outside a step.
   std::size_t recorded_bytes_ = 0;
   std::uint32_t accesses_ = 0;

@@ -49,12 +49,11 @@ struct KeptBlocks {
 /// A block's place in the order of eviction, lowest first.
 struct EvictionRank {
   int group = 0;
-  double score = 0;
   std::uint64_t stamp = 0;
   Block* block = nullptr;
 
   friend bool operator<(const EvictionRank& a, const EvictionRank& b) {
-    return std::tie(a.group, a.score, a.stamp) < std::tie(b.group, b.score, b.stamp);
+    return std::tie(a.group, a.stamp) < std::tie(b.group, b.stamp);
   }
 };
 
@@ -82,6 +81,7 @@ struct Block : ListHook<Block>, ListHook<KeptBlocks> {
   BlockState state = BlockState::unplaced;
   Intent intent = Intent::cache;
   bool writer = false;
+  bool resident = false;  ///< One of its `leases` is only there to keep its memory.
   bool listed_dirty = false;
   Direction direction = Direction::read;  ///< Of its latest transfer, as is the error.
   std::optional<Error> error;
@@ -96,12 +96,13 @@ struct Block : ListHook<Block>, ListHook<KeptBlocks> {
     std::int8_t queue = -1;
     std::int8_t group = 0;
     std::uint16_t passed_over = 0;
-    double score = 0;
+    std::uint32_t entry = 0;
     std::uint64_t stamp = 0;
     std::set<EvictionRank>::iterator position;
     std::set<EvictionRank>::node_type node;  ///< While out of the queue, to return for free.
   } rank;
 
+  bool leased() const { return leases > (resident ? 1 : 0); }
   bool placed() const { return state != BlockState::unplaced; }
   bool loading() const {
     return state == BlockState::loading || state == BlockState::loading_outdated;

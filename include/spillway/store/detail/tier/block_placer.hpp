@@ -51,6 +51,24 @@ class BlockPlacer {
     return true;
   }
 
+  /// Evicts what is beyond the budget, but for leases. Returns whether that is done. Without a
+  /// `turn` it throws nothing for blocks that cannot be written.
+  bool shed(const Turn* turn) {
+    while (blocks_.excess_bytes() > leaving_bytes()) {
+      Block* victim = order_.next({.dirty = turn != nullptr ? may_write(*turn) : blocks_.transfers.can_write()});
+      if (turn == nullptr && victim != nullptr && victim->dirty() && victim->failed(Direction::write)) {
+        victim = order_.next({.dirty = false});
+      }
+      if (victim == nullptr) break;
+      evict(*victim, 0, {.dirty = victim->dirty()});
+    }
+    blocks_.follow_budget();
+    if (turn == nullptr || blocks_.excess_bytes() == 0) return !pool_.busy();
+    if (blocks_.anything_moving()) return false;
+    if (order_.next({}) != nullptr) refuse_unwritten(blocks_.excess_bytes());
+    return true;
+  }
+
   /// For a block that is leased, or would be if `size` more bytes fitted.
   [[noreturn]] void refuse(const Block& block, const char* operation) const {
     const std::size_t more = block.leases == 0 ? block.size : 0;
@@ -65,11 +83,11 @@ class BlockPlacer {
     for (std::size_t tried = 0; tried != least;) {  // A footprint may grow with the budget.
       tried = least;
       std::size_t needed = saturating_sum(budget.reservation_bytes, reserved);
-      needed = saturating_sum(needed, pool_.footprint(size, tried));
+      needed = saturating_sum(needed, pool_.footprint(size, std::max(tried, budget.first_bytes)));
       blocks_.catalog.for_each_block(blocks_.side(), [&](const Block& held) {
-        if (held.leases != 0) needed = saturating_sum(needed, pool_.footprint(held.size, tried));
+        if (held.leases != 0) needed = saturating_sum(needed, pool_.footprint(held.size, std::max(tried, budget.first_bytes)));
       });
-      least = std::max(tried, Budget::least_for(needed, budget.kind));
+      least = std::max({tried, Budget::least_for(needed, budget.kind), saturating_sum(needed, budget.set_aside_bytes)});
     }
     budget.refuse(what, std::max(reserved, shown_bytes), least, cure);
   }
@@ -137,6 +155,8 @@ class BlockPlacer {
         pool_.free_bytes() > blocks_.budget.total_bytes / 32 + 2 * block.size) {
       return false;  // Much is free, in scraps, and a renewal wins it back.
     }
+    order_.nominate(blocks_.transfers.can_write(),
+                    [&](const Block& other) { return pool_.fit(other, block) == Fit::tight; });
     const Block* dirty = nullptr;  // A colder one must have its turn too.
     if (blocks_.transfers.can_write() && !even_needed) {
       order_.visit_from_front(true, [&](const Block& first) { return dirty = &first, false; });
@@ -185,8 +205,7 @@ class BlockPlacer {
       }
       if (blocks_.anything_moving()) return false;
       if (order_.next({}) == nullptr) stranded();
-      if (blocks_.transfers.can_write()) throw Error(blocks_.write_error());
-      refuse_without_swap(bytes);
+      refuse_unwritten(bytes);
     }
     return true;
   }
@@ -209,8 +228,10 @@ class BlockPlacer {
     });
   }
 
-  /// Names a budget for all that may change, so that following the advice once is enough.
-  [[noreturn]] void refuse_without_swap(std::size_t bytes) const {
+  /// With no swap folder, it names a budget for all that may change, so that following the advice
+  /// once is enough.
+  [[noreturn]] void refuse_unwritten(std::size_t bytes) const {
+    if (blocks_.transfers.can_write()) throw Error(blocks_.write_error());
     std::size_t created = 0, attached = 0;
     bool attached_change = false;
     blocks_.catalog.for_each_tensor([&](const Tensor& tensor) {

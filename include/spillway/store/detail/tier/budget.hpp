@@ -20,7 +20,8 @@ struct Budget {
 
   std::size_t total_bytes = 0;
   Kind kind = Kind::host;
-  std::size_t set_aside_bytes = set_aside_for(total_bytes, kind);
+  std::size_t first_bytes = total_bytes;  ///< What is set aside goes by this, for good.
+  std::size_t set_aside_bytes = set_aside_for(first_bytes, kind);
   std::size_t reservation_bytes = 0;
   std::size_t leased_bytes = 0;
 
@@ -47,17 +48,19 @@ struct Budget {
     return budget;
   }
 
-  std::size_t chunk_bytes() const { return round_down(staging_for(total_bytes), store_alignment); }
+  std::size_t chunk_bytes() const { return round_down(staging_for(first_bytes), store_alignment); }
   /// The part of what is set aside that is allocated apart from tensors.
   std::size_t staging_bytes() const {
     if (kind != Kind::host_under_device) return set_aside_bytes;
-    return 2 * (staging_for(total_bytes) + page_bytes() - store_alignment);
+    return 2 * (staging_for(first_bytes) + page_bytes() - store_alignment);
   }
   /// For tensors and reservations.
   std::size_t usable_bytes() const { return total_bytes - staging_bytes(); }
   /// For leases.
   std::size_t tensor_bytes() const { return total_bytes - set_aside_bytes - reservation_bytes; }
-  bool fits(std::size_t bytes) const { return bytes <= tensor_bytes() - leased_bytes; }
+  /// Leases may hold more than a budget that has shrunk.
+  std::size_t leasable_bytes() const { return tensor_bytes() - std::min(tensor_bytes(), leased_bytes); }
+  bool fits(std::size_t bytes) const { return bytes <= leasable_bytes(); }
 
   /// `least` is a budget that would do.
   [[noreturn]] void refuse(std::string_view what, std::size_t bytes, std::size_t least,

@@ -41,14 +41,34 @@ class Catalog {
     }
   }
 
+  /// Returns false if the name is no alias.
+  bool remove_alias(std::string_view name) {
+    const auto [first, last] = aliases_.equal_range(try_find(name));
+    const auto alias = std::find_if(first, last, [&](auto& one) { return one.second == name; });
+    if (alias == last) return false;
+    by_name_.erase(name);
+    aliases_.erase(alias);
+    return true;
+  }
+
+  /// Gives a tensor another shape. Changes nothing if it throws.
+  void respecify(Tensor& tensor, std::shared_ptr<const TensorSpec> spec) {
+    ++counts_by_size_[spec->bytes()];
+    uncount(tensor);
+    auto name = by_name_.extract(tensor.spec->name);
+    name.key() = spec->name;
+    by_name_.insert(std::move(name));
+    tensor.bytes = spec->bytes();
+    tensor.spec = std::move(spec);
+  }
+
   /// Ends its names and ids. It stays until its last block has gone, and `drop_if_erased` is called.
   void erase(Tensor& tensor) noexcept {
     const auto [first, last] = aliases_.equal_range(&tensor);
     for (auto alias = first; alias != last; ++alias) by_name_.erase(alias->second);
     aliases_.erase(first, last);
     if (try_find(tensor.spec->name) == &tensor) by_name_.erase(tensor.spec->name);
-    const auto alike = counts_by_size_.find(tensor.bytes);
-    if (--alike->second == 0) counts_by_size_.erase(alike);
+    uncount(tensor);
     tensor.serial = 0;
     drop_if_erased(tensor);
   }
@@ -76,9 +96,14 @@ class Catalog {
     return {tensor, {id.cut_, {id.offset_, id.size_}}};
   }
   Range get(TensorId id, const char* operation) const {
-    if (const Range range = try_get(id); range.tensor != nullptr) return range;
-    fail(Errc::unknown_tensor, operation,
-         ": the id names no tensor of this store; it is unset, erased or another store's");
+    const Range range = try_get(id);
+    if (range.tensor == nullptr) {
+      fail(Errc::unknown_tensor, operation,
+           ": the id names no tensor of this store; it is unset, erased or another store's");
+    }
+    if (range.bytes().end() <= range.tensor->bytes) return range;
+    fail(Errc::invalid_argument, operation, " '", range.label(), "': the tensor has shrunk to ",
+         range.spec().shape[0], " rows");
   }
   Tensor& get_whole(TensorId id, const char* operation, const char* cure) const {
     const Range range = get(id, operation);
@@ -123,6 +148,11 @@ class Catalog {
   }
 
  private:
+  void uncount(const Tensor& tensor) noexcept {
+    const auto alike = counts_by_size_.find(tensor.bytes);
+    if (--alike->second == 0) counts_by_size_.erase(alike);
+  }
+
   void check_unused(std::string_view name) const {
     if (!by_name_.contains(name)) return;
     fail(Errc::invalid_argument, "the store already has a tensor named '", name,

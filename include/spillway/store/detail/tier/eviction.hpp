@@ -1,61 +1,88 @@
 #pragma once
 
 #include <array>
-#include <cmath>
 #include <set>
+#include <vector>
 
 #include <spillway/store/detail/tier/tensor.hpp>
 #include <spillway/store/detail/tier/use_history.hpp>
 
 namespace spillway::detail {
 
-/// Which idle block gives up its memory next: first what no plan keeps, by its score; then what a
-/// plan keeps; last what was prefetched or is awaited, the latest first.
+/// Which idle block gives up its memory next: first what no plan keeps, the least recently used
+/// first; then what a plan keeps; last what was prefetched or is awaited, the latest first.
 ///
-/// Each use has a weight, which doubles as the cache turns over. A score is the weight of the last
-/// use (so, LRU), or the sum over all uses where frequency counts. A use only raises a rank, so a
-/// lease does not touch the queue: an outdated place is put right when it nears the front.
+/// A use only raises a rank, so a lease does not touch the queue: an outdated place is put right
+/// when it nears the front. While there are unrecorded accesses, each choice is preceded by moving
+/// to the front whichever of a sample of blocks the forecast values least.
 class EvictionOrder {
   using Queue = std::set<EvictionRank>;
 
  public:
+  /// More than any pool's patience, for a block that must not be passed over again.
+  static constexpr std::uint16_t overdue = 1U << 15;
+
   /// What a new block needs, so that nothing after this allocates.
   Queue::node_type make_node() {
-    if (counts_frequency_) history_.reserve_for(blocks_ + 1);
+    if (last_counted_ != 0) history_.reserve_for(blocks() + 1);
+    if (blocks() == entries_.capacity()) entries_.reserve(2 * blocks() + 64);
     Queue one{EvictionRank{}};
     return one.extract(one.begin());
   }
   void add(Block& block, Queue::node_type node) noexcept {
-    ++blocks_;
     block.rank.node = std::move(node);
-    if (counts_frequency_) block.rank.score = history_.recall(key_of(block));
+    block.rank.entry = static_cast<std::uint32_t>(blocks());
+    entries_.push_back({&block, history_.recall(key_of(block))});
   }
   void forget(const Block& block) noexcept {
-    --blocks_;
-    if (counts_frequency_) history_.remember(key_of(block), block.rank.score);
+    Entry& entry = entries_[block.rank.entry];
+    history_.remember(key_of(block), entry.uses);
+    entry = entries_.back();
+    entry.block->rank.entry = block.rank.entry;
+    entries_.pop_back();
   }
-  std::size_t blocks() const { return blocks_; }
+  std::size_t blocks() const { return entries_.size(); }
 
-  void note_use(Block& block, bool by_frequency) noexcept {
-    auto& rank = block.rank;
-    rank.score = by_frequency ? rank.score + weight_ : std::max(rank.score, weight_);
-    rank.stamp = ++clock_;
-    rank.passed_over = 0;
-    counts_frequency_ = counts_frequency_ || by_frequency;
+  /// Makes it the most recent.
+  void touch(Block& block) noexcept {
+    block.rank.stamp = ++clock_;
+    block.rank.passed_over = 0;
+  }
+  void note_use(Block& block, bool counted) noexcept {
+    touch(block);
+    if (counted) {
+      last_counted_ = clock_;
+      forecast_.count(entries_[block.rank.entry].uses, blocks());
+    } else if (forecasts()) {
+      forecast_.refresh(entries_[block.rank.entry].uses);
+    }
   }
 
-  /// Ages all earlier uses by a load of `turnovers` times the cache's size. Now and then that takes
-  /// `for_each_block(visit)`.
-  template <class ForEachBlock>
-  void age(double turnovers, ForEachBlock for_each_block) noexcept {
-    weight_ *= std::exp2(turnovers / half_life_turnovers);
-    if (weight_ < 0x1p500) return;
-    const double factor = 1 / std::exchange(weight_, 1);
-    history_.scale(factor);
-    for_each_block([&](Block& block) {
-      block.rank.score *= factor;
-      if (block.rank.queue >= 0) requeue(block);
-    });
+  /// Moves to the front the least worthy of some blocks that may go and for which `suits` holds.
+  /// One that is worth less still, but has too often not suited, goes before it.
+  template <class Suits>
+  void nominate(bool dirty_ones, Suits suits) noexcept {
+    if (!forecasts()) return;
+    struct Least {
+      Block* block = nullptr;
+      float worth = HUGE_VALF;
+    } of_all, suitable;
+    const bool every_one = blocks() <= sample_size;
+    for (std::size_t i = 0; i < std::min(blocks(), sample_size); ++i) {
+      random_ = random_ * 6364136223846793005 + 1442695040888963407;
+      const Entry& entry = entries_[every_one ? i : ((random_ >> 32) * blocks()) >> 32];
+      const float worth = forecast_.worth(entry.uses);
+      if (worth >= suitable.worth) continue;
+      Block& block = *entry.block;
+      if (!block.idle() || group_of(block) != 0 || (block.dirty() && !dirty_ones)) continue;
+      if (worth < of_all.worth) of_all = {&block, worth};
+      if (suits(block)) suitable = {&block, worth};
+    }
+    if (suitable.block != nullptr) move_to_front(*suitable.block);
+    if (of_all.block == suitable.block) return;
+    if (suitable.block != nullptr && ++of_all.block->rank.passed_over < patience) return;
+    of_all.block->rank.passed_over = overdue;
+    move_to_front(*of_all.block);
   }
 
   /// Call when a block has become idle, or an idle one has changed.
@@ -77,9 +104,11 @@ class EvictionOrder {
   };
 
   Block* next(Choice choice) noexcept {
-    Block* best = first_of(clean);
-    Block* other = choice.dirty ? first_of(dirty) : nullptr;
-    if (best == nullptr || (other != nullptr && before(*other, *best))) best = other;
+    Block* best = first_of_both(choice.dirty);
+    if (best != nullptr && best->rank.stamp > first_stamp && !best->needed() && forecasts()) {
+      nominate(choice.dirty, [](const Block&) { return true; });
+      best = first_of_both(choice.dirty);
+    }
     return best != nullptr && (choice.needed || !best->needed()) ? best : nullptr;
   }
 
@@ -98,7 +127,23 @@ class EvictionOrder {
   static constexpr std::int8_t clean = 0;
   static constexpr std::int8_t dirty = 1;
   static constexpr int first_reversed_group = 2;
-  static constexpr double half_life_turnovers = 8;
+  static constexpr std::size_t sample_size = 256;
+  static constexpr std::uint16_t patience = 12;
+  /// Uses are stamped upward from this, and blocks that are moved to the front downward.
+  static constexpr std::uint64_t first_stamp = std::uint64_t{1} << 62;
+
+  struct Entry {
+    Block* block;
+    Uses uses;
+  };
+
+  /// The forecast's time stands still between counted uses, so it soon stops having a say.
+  bool forecasts() const { return clock_ - last_counted_ < 16 * blocks() + 4096; }
+
+  void move_to_front(Block& block) noexcept {
+    block.rank.stamp = --front_;
+    requeue(block);
+  }
 
   static std::uint64_t key_of(const Block& block) {
     return block.tensor->spec->key_of(block.range);
@@ -111,8 +156,7 @@ class EvictionOrder {
   static EvictionRank rank_of(Block& block) {
     const int group = group_of(block);
     const std::uint64_t stamp = block.rank.stamp;
-    return {group, group == 0 ? block.rank.score : 0,
-            group >= first_reversed_group ? ~stamp : stamp, &block};
+return {group, group >= first_reversed_group ? ~stamp : stamp, &block};
   }
 
   void requeue(Block& block) noexcept {
@@ -146,12 +190,20 @@ class EvictionOrder {
     return first == queue.end() ? nullptr : first->block;
   }
 
+  Block* first_of_both(bool dirty_ones) noexcept {
+    Block* const best = first_of(clean);
+    Block* const other = dirty_ones ? first_of(dirty) : nullptr;
+    return best == nullptr || (other != nullptr && before(*other, *best)) ? other : best;
+  }
+
   std::array<Queue, 2> queues_;
-  UseHistory history_;
-  std::size_t blocks_ = 0;
-  double weight_ = 1;
-  std::uint64_t clock_ = 0;
-  bool counts_frequency_ = false;
+  std::vector<Entry> entries_;
+  UseForecast forecast_;
+  UseHistory history_{forecast_};
+  std::uint64_t clock_ = first_stamp;
+  std::uint64_t front_ = first_stamp;
+  std::uint64_t last_counted_ = 0;
+  std::uint64_t random_ = 0;
 };
 
 }  // namespace spillway::detail

@@ -18,9 +18,17 @@ struct Home {
     swap
   };
 
+  /// Runs of a file with gaps between them.
+  struct Strides {
+    std::uint64_t first;
+    std::uint64_t run_bytes;
+    std::uint64_t stride;
+  };
+
   Kind kind = Kind::zeros;
   std::shared_ptr<void> holder{};  ///< The file or the swapped value, which only `host/` knows.
   std::uint64_t shift = 0;         ///< Takes an offset in the tensor to one in the holder, wrapping.
+  std::shared_ptr<const Strides> strides{};  ///< With these, that offset is in the joined runs.
 
   friend bool operator==(const Home&, const Home&) = default;
 };

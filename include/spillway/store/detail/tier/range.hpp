@@ -15,7 +15,7 @@ inline constexpr std::size_t store_alignment = 4096;
 inline constexpr std::size_t lease_alignment = 64;
 inline constexpr std::size_t device_alignment = 256;
 
-enum class Mode : std::uint8_t { read, update, overwrite };
+using Mode = AccessMode;
 
 constexpr const char* name_of(Mode mode) {
   return mode == Mode::read ? "read" : mode == Mode::update ? "update" : "overwrite";
@@ -26,11 +26,12 @@ constexpr Extent overlap_of(Extent a, Extent b) {
   return {begin, std::clamp(a.end(), b.offset, b.end()) - begin};
 }
 
-/// The part of a tensor that never changes. Recordings share it, and may outlive the tensor.
+/// The part of a tensor that only `resize` changes, by replacing it. Recordings share it, and may outlive the tensor.
 struct TensorSpec {
   std::string name;
   DType dtype;
   Shape shape;
+  bool grows = false;
   std::uint64_t key = checksum(name);
 
   std::uint64_t bytes() const { return bytes_of(shape.elements()); }
@@ -84,7 +85,7 @@ struct Slice {
     const Shape all = shape(spec);
     if (all.rank() == 0) refuse(spec, "rows", begin, end, "a scalar has no rows");
     check_bounds(spec, "rows", begin, end, all[0]);
-    if (end - begin == all[0]) return *this;
+    if (end - begin == all[0] && !spec.grows) return *this;
     const std::int64_t width = all.elements(1);
     if (width == 0) {
       return {Cut::empty_rows,

@@ -25,9 +25,9 @@ class Residency : public TierBlocks<Pool, Transfers> {
     if (block.leases == 0) {
       if (!budget.fits(block.size)) placement.refuse(block, name_of(mode));
       budget.leased_bytes += block.size;
-      if (block.transfers == 0) block.error.reset();
       this->note_wanted_now(block);
     }
+    if (!block.leased() && block.transfers == 0) block.error.reset();
     ++block.leases;
     ++block.tensor->leases;
     block.writer = mode != Mode::read && block.size != 0;
@@ -38,9 +38,33 @@ class Residency : public TierBlocks<Pool, Transfers> {
   void release(Block& block) noexcept {
     block.tensor->writers -= std::exchange(block.writer, false) ? 1 : 0;
     --block.tensor->leases;
-    if (--block.leases != 0) return;
-    budget.leased_bytes -= block.size;
-    this->settle(block);
+    end_hold(block);
+  }
+
+  /// Only a leased block can be made resident.
+  void set_resident(Block& block, bool resident) noexcept {
+    if (std::exchange(block.resident, resident) == resident) return;
+    resident_bytes_ = resident ? resident_bytes_ + block.size : resident_bytes_ - block.size;
+    resident ? void(++block.leases) : end_hold(block);
+  }
+  void end_residence(Tensor& tensor) noexcept {
+    tensor.for_each_block([&](Block& block) {
+      if (block.side == this->side()) set_resident(block, false);
+    });
+  }
+  std::size_t resident_bytes() const { return resident_bytes_; }
+
+  /// Whether a read would find all of a range in this tier's memory.
+  bool has_at_hand(const Range& range) {
+    Tensor& tensor = *range.tensor;
+    const Block* const own = this->find(tensor, range.bytes());
+    if (own != nullptr && own->current_soon()) return ready(*own, Mode::read);
+    bool all = true;
+    tensor.for_each_source(this->side(), range.bytes(), nullptr, [&](Extent, const Block* from, const auto& found) {
+      const bool zeros = found.changed == nullptr && found.home.kind == Home::Kind::zeros;
+      all &= from != nullptr ? from->filling == 0 : zeros && this->side() == Side::host;
+    });
+    return all;
   }
 
   static bool ready(const Block& block, Mode mode) {
@@ -50,6 +74,12 @@ class Residency : public TierBlocks<Pool, Transfers> {
 
   /// Works toward `ready`.
   void prepare(Block& block, Mode mode, Turn& turn) {
+    if (block.tensor->growth) {  // It is made of these, so they must come, and stay.
+      block.tensor->for_each_overlap(this->side(), block.range, [&](Block& other) {
+        this->order.note_use(other, false);
+        if (other.loading()) this->transfers.hasten(other);
+      });
+    }
     if (block.placed()) {
       turn.unlink();  // Another call may have found it memory.
     } else if (!placement.place_on_demand(block, turn, name_of(mode))) {
@@ -108,6 +138,15 @@ class Residency : public TierBlocks<Pool, Transfers> {
   void let_go(KeptBlocks& list) noexcept {
     while (!list.blocks.empty()) let_go(list.blocks.front());
   }
+
+ private:
+  void end_hold(Block& block) noexcept {
+    if (--block.leases != 0) return;
+    budget.leased_bytes -= block.size;
+    this->settle(block);
+  }
+
+  std::size_t resident_bytes_ = 0;
 };
 
 }  // namespace spillway::detail

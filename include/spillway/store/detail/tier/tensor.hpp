@@ -5,10 +5,22 @@
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <spillway/store/detail/tier/extent_map.hpp>
 
 namespace spillway::detail {
+
+/// What is known of a tensor that grows, from the last step that used it.
+struct Growth {
+  static constexpr std::uint64_t most_bytes = std::uint64_t{1} << 62;
+
+  std::uint64_t written_end = 0;
+  std::uint64_t step = 0;
+  Extent read{};
+  bool read_to_end = false;
+  TensorId next{};  ///< The growing tensor that came after it.
+};
 
 /// A tensor's state: where each byte is, and the blocks on either side that hold some.
 struct Tensor {
@@ -17,7 +29,8 @@ struct Tensor {
         bytes(described->bytes()),
         slot(place),
         spec(std::move(described)),
-        contents(bytes) {}
+        contents(spec->grows ? Growth::most_bytes : bytes),
+        growth(spec->grows ? std::make_unique<Growth>() : nullptr) {}
 
   std::uint64_t serial;  ///< 0 once it is erased.
   std::uint64_t bytes;
@@ -27,7 +40,7 @@ struct Tensor {
   int filling = 0;
   std::uint32_t slot;
   std::uint32_t tag = 0;
-  std::uint16_t file_phase = 0;  ///< Its offset in its file, modulo the drive's alignment.
+  std::uint8_t alignment = lease_alignment;
   bool attached : 1 = false;
   bool pending : 1 = false;       ///< An optimizer's step has yet to reach it.
   bool may_be_lost : 1 = false;   ///< An overwrite of it has been abandoned.
@@ -56,6 +69,22 @@ struct Tensor {
   std::shared_ptr<const TensorSpec> spec;
   ExtentMap contents;
   std::weak_ptr<const void> owner;
+  std::unique_ptr<Growth> growth;
+  /// Where each attached extent begins in the tensor, and in its file.
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> file_offsets;
+
+  /// How far a byte lies past an aligned place in the file that it was attached to.
+  std::size_t head_of(std::uint64_t offset) const {
+    const auto after = std::partition_point(file_offsets.begin(), file_offsets.end(),
+                                            [&](const auto& one) { return one.first <= offset; });
+    if (after == file_offsets.begin()) return offset % store_alignment;
+    return (after[-1].second + offset - after[-1].first) % store_alignment;
+  }
+  /// The bytes of a block for `range`. Those of a growing tensor keep one size for a while.
+  std::uint64_t room_for(Extent range) const {
+    if (!growth || range.bytes < 64) return range.bytes;
+    return round_up(range.bytes, std::bit_floor(range.bytes) / 16);
+  }
 
   Block* find(Side side, Extent range) {
     const auto found = blocks_.find(key_of(side, range));
@@ -100,10 +129,37 @@ struct Tensor {
     if ((mode == Mode::read ? writers : leases) == 0) return found;
     for (const Side side : {Side::host, Side::device}) {
       for_each_overlap(side, range, [&](const Block& other) {
-        if (other.leases != 0 && (mode != Mode::read || other.writer)) found = &other;
+        if (other.leased() && (mode != Mode::read || other.writer)) found = &other;
       });
     }
     return found;
+  }
+
+  /// Calls `visit(piece, block, contents)` for each piece of `range`, in order. The block has the
+  /// piece now, is on `side` and is not `target`'s copy, or else it is null.
+  template <class Visit>
+  void for_each_source(Side side, Extent range, const Block* target, Visit visit) {
+    std::vector<Block*> copies;
+    for_each_overlap(side, range, [&](Block& other) {
+      if (&other != target && other.current() && other.filling == 0) copies.push_back(&other);
+    });
+    std::sort(copies.begin(), copies.end(),
+              [](const Block* a, const Block* b) { return a->range.offset < b->range.offset; });
+    auto copy = copies.begin();
+    contents.for_each(range, [&](Extent piece, const ExtentMap::Contents& found) {
+      if (found.changed != nullptr && found.changed->side == side) {
+        return visit(piece, found.changed, found);
+      }
+      for (std::uint64_t at = piece.offset; at < piece.end();) {
+        while (copy != copies.end() && (*copy)->range.end() <= at) ++copy;
+        Block* const next = copy == copies.end() ? nullptr : *copy;
+        const bool here = next != nullptr && next->range.offset <= at;
+        std::uint64_t end = piece.end();
+        if (next != nullptr) end = std::min(end, here ? next->range.end() : next->range.offset);
+        visit(Extent{at, end - at}, here ? next : nullptr, found);
+        at = end;
+      }
+    });
   }
 
   bool is_lost(Extent range) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 
 #include <spillway/io/detail/job.hpp>
 #include <spillway/store/detail/tier/budget.hpp>
@@ -28,6 +29,8 @@ class TierBlocks {
   Transfers& transfers;
   TierStats& stats;
   EvictionOrder order;
+  /// The figures of the step on whose behalf the tier is working, or null.
+  std::function<StepStats*()> payer;
 
   Side side() const { return budget.kind == Budget::Kind::device ? Side::device : Side::host; }
   std::size_t bytes_with(Intent intent) const { return bytes_[static_cast<std::size_t>(intent)]; }
@@ -41,10 +44,18 @@ class TierBlocks {
   /// Reservations whose memory has been freed.
   std::size_t honoured_bytes() const { return honoured_bytes_; }
   void set_honoured_bytes(std::size_t bytes) {
-    pool.set_limit(budget.usable_bytes() - bytes);
+    set_limit(budget.usable_bytes() - bytes);
     honoured_bytes_ = bytes;
     note_memory();
   }
+
+  /// What is in use beyond a budget that has shrunk.
+  std::size_t excess_bytes() const {
+    return pool.used_bytes() - std::min(pool.used_bytes(), budget.usable_bytes() - honoured_bytes_);
+  }
+  /// Whether the pool's limit has yet to come down to the budget.
+  bool shrinking() const { return shrinking_; }
+  void follow_budget() { set_honoured_bytes(honoured_bytes_); }
 
   // Records -------------------------------------------------------------------------------------
 
@@ -77,7 +88,7 @@ class TierBlocks {
   /// Call when the pool has given it memory.
   void note_placed(Block& block) noexcept {
     block.place();
-    order.note_use(block, false);
+    order.touch(block);
     order.update(block);
     note_memory();
   }
@@ -121,7 +132,7 @@ class TierBlocks {
   void settle(Block& block) noexcept {
     list_if_dirty(block);
     if (block.leases != 0 || block.moving()) return;
-    if (block.dirty() || (block.current() && block.intent != Intent::leaving)) {
+    if (block.dirty() || (block.current() && block.intent != Intent::leaving && block.size != 0)) {
       if (block.intent == Intent::leaving) set_intent(block, Intent::cache);
       return order.update(block);
     }
@@ -157,6 +168,11 @@ class TierBlocks {
     if (block.current_soon() || block.moving()) return false;
     Tensor& tensor = *block.tensor;
     bool at_hand = !tensor.is_lost(block.range);
+    if (tensor.growth) {  // Most of it may be on its way, in a shorter block.
+      tensor.for_each_overlap(side(), block.range, [&](const Block& other) {
+        at_hand &= other.state != BlockState::loading;
+      });
+    }
     if (budget.kind != Budget::Kind::host_under_device) return at_hand;
     if (tensor.filling != 0) {
       tensor.for_each_overlap(side(), block.range,
@@ -173,19 +189,26 @@ class TierBlocks {
     std::uint64_t asked = 0;
     transfer(block, Direction::read, [&] { asked = transfers.load(block, urgency); });
     block.fetched = asked != 0;
-    // A range that grows or slides would otherwise leave a trail of copies behind it.
+    drop_smaller_copies(block);
+    if (StepStats* step = asked != 0 ? payer() : nullptr) {
+      step->bytes_read += asked;
+      step->demand_fetches += urgency == Urgency::demand ? 1U : 0U;
+    }
+    return asked != 0;
+  }
+
+  /// A range that grows or slides would otherwise leave a trail of copies behind it.
+  void drop_smaller_copies(Block& block) noexcept {
     block.tensor->for_each_overlap(side(), block.range, [&](Block& other) {
       const bool smaller = &other != &block && other.range.bytes <= block.range.bytes;
       if (smaller && !other.dirty() && !other.needed()) evict(other);
     });
-    order.age(static_cast<double>(asked) / static_cast<double>(budget.total_bytes),
-              [&](auto visit) { catalog.for_each_block(side(), visit); });
-    return asked != 0;
   }
 
   void write_back(Block& block) noexcept {
     if (!block.dirty() || block.writer || block.transfers != 0 || block.filling != 0) return;
     if (!transfers.can_write()) return;
+    if (StepStats* step = payer()) step->bytes_written += block.changed_bytes;
     transfer(block, Direction::write, [&] { transfers.write_back(block); });
   }
 
@@ -220,6 +243,17 @@ class TierBlocks {
   }
 
  private:
+  /// Leases keep their memory, and room for a chunk on its way to the device beside them.
+  void set_limit(std::size_t bytes) {
+    const std::size_t chunk = budget.set_aside_bytes - budget.staging_bytes();
+    const std::size_t held =
+        std::max(pool.used_bytes(), std::min(limit_bytes_, budget.leased_bytes + chunk));
+    shrinking_ = true;
+    pool.set_limit(std::max(bytes, held));
+    limit_bytes_ = std::max(bytes, held);
+    shrinking_ = held > bytes;
+  }
+
   template <class Start>
   void transfer(Block& block, Direction way, Start start) noexcept {
     block.begin_transfer(way);
@@ -256,6 +290,8 @@ class TierBlocks {
   std::array<std::size_t, 5> bytes_{};  ///< For each Intent but the first.
   std::size_t dirty_bytes_ = 0;
   std::size_t honoured_bytes_ = 0;
+  std::size_t limit_bytes_ = 0;
+  bool shrinking_ = false;
   int copies_ = 0;
   std::uint64_t write_failures_ = 0;
   std::optional<Error> write_error_;

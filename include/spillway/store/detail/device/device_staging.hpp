@@ -8,15 +8,30 @@
 
 namespace spillway::detail {
 
-/// Adds device memory to host memory, on the host. One half of a pinned buffer is being filled
-/// while the other is added.
+/// A pinned buffer, for what goes between the host and device memory that is the caller's.
 template <class Acc>
-class DeviceAdder {
+class DeviceStaging {
  public:
-  DeviceAdder(const Acc& acc, std::size_t buffer_bytes)
+  DeviceStaging(const Acc& acc, std::size_t buffer_bytes)
       : acc_(acc), buffer_(acc.allocate({.bytes = buffer_bytes, .kind = MemoryKind::pinned})) {}
 
-  /// `term` has as many elements as `total`, and is read in the order of `stream`.
+  /// Fills `to` in the order of `stream`, with what `fill(offset, bytes)` puts in each piece.
+  template <class Fill>
+  void upload(const TensorView& to, const typename Acc::Stream& stream, Fill fill) {
+    const std::lock_guard lock(mutex_);
+    if (unsettled_) acc_.synchronize();
+    for (std::size_t at = 0; at < to.size_bytes(); at += buffer_.size()) {
+      const std::span<std::byte> piece(buffer_.data(), std::min(buffer_.size(), to.size_bytes() - at));
+      fill(at, piece);
+      unsettled_ = true;
+      acc_.copy({to.data() + at, piece.data(), piece.size()}, stream);
+      acc_.synchronize(stream);
+      unsettled_ = false;
+    }
+  }
+
+  /// Adds on the host, to one half of the buffer while the other is being filled. `term` has as
+  /// many elements as `total`, and is read in the order of `stream`.
   void add(const TensorView& total, const DType& dtype, const std::byte* term,
            const typename Acc::Stream& stream) {
     const std::lock_guard lock(mutex_);
