@@ -39,6 +39,18 @@ class Examples(unittest.TestCase):
         self.assertEqual(ours["result"], lru["result"])
         self.assertLess(ours["bytes_read_per_token"], lru["bytes_read_per_token"])
 
+    def test_a_server_gives_the_same_replies_under_any_budget(self):
+        flags = "--swap-dir", ".", "--tokens", 10, "--budget"
+        tight, roomy = (
+            json.loads(run("spillway-serve", *flags, budget).stdout) for budget in ("1536K", "1G")
+        )
+        self.assertEqual(tight["results"], roomy["results"])
+        self.assertEqual(len(set(tight["results"])), 6)
+        self.assertLessEqual(tight["peak_bytes"], 1536 << 10)
+        self.assertLessEqual(tight["used_bytes_when_halved"], 768 << 10)
+        self.assertGreater(tight["models"]["main/"]["bytes_read"], 0)
+        self.assertEqual(tight["models"]["second/"]["tokens"], 30)
+
     def test_an_engine_multiplies_by_quantised_blocks_within_its_budget(self):
         with tempfile.TemporaryDirectory(dir=".") as folder:
             *values, peak = run("spillway-engine", Path(folder, "model")).stdout.splitlines()

@@ -35,12 +35,13 @@ host_tests = {
   'tree': {'files': ['tree/tree'], 'ranks': 8},
   'store-parts': {'files': ['store/plan_cursor', 'store/pool']},
   'store': {'files': ['store/store', 'store/steps', 'store/store_model'], 'threads': true},
-  'lease-allocation': {'files': ['store/allocation'], 'hooked': true},
+  'store-calls': {'files': ['store/attach', 'store/engine_calls', 'store/surprises'], 'threads': true},
+  'store-allocations': {'files': ['store/allocation', 'store/flat'], 'hooked': true},
   'fully-shard': {'files': ['store/fully_shard'], 'ranks': 4, 'alone': false},
   'optim': {'files': ['optim/optimizer', 'optim/safety', 'optim/optimizer_model'], 'threads': true},
   'optim-sharded': {'files': ['optim/optimizer_ranks'], 'ranks': 4, 'alone': false},
   'safetensors': {'files': ['checkpoint/safetensors', 'checkpoint/folder']},
-  'checkpoint': {'files': ['checkpoint/save', 'checkpoint/series', 'checkpoint/crash']},
+  'checkpoint': {'files': ['checkpoint/save', 'checkpoint/series', 'checkpoint/crash', 'checkpoint/live_store']},
   'sharded-checkpoint': {'files': ['checkpoint/sharded'], 'ranks': 8, 'alone': false},
   'tokenizer': {'files': ['gpt2/tokenizer']},
   'trainer': {'files': ['gpt2/train/trainer']},
@@ -49,6 +50,7 @@ cuda_tests = {
   'cuda-accel': {'files': ['cuda/accelerator', 'cuda/double', 'cuda/transfer'], 'threads': true},
   'cuda-store': {
     'files': [
+      'cuda/store/device_engine',
       'cuda/store/device_fault',
       'cuda/store/device_lease',
       'cuda/store/device_model',
@@ -99,7 +101,7 @@ threads_only = get_option('b_sanitize') == 'thread'
 all_tests = gpu_only ? {} : host_tests
 compile_deps = gpu_only ? [test_dep] : [test_dep, gpt2_dep, dependency('libcrypto')]
 wrapped = 'open64 preadv64 pwritev64 pwrite64 fsync fdatasync ftruncate64 fallocate64 rename linkat'
-wrapped += ' mkdir unlink rmdir flock io_uring_queue_init'
+wrapped += ' mkdir unlink rmdir flock io_uring_queue_init sysconf'
 double_deps = [
   declare_dependency(
     link_args: '-Wl,--wrap=' + ',--wrap='.join(wrapped.split()),
@@ -208,7 +210,7 @@ all_examples = executable(
   kwargs: in_one,
 )
 program = {}
-foreach name : ['cuda-on-double', 'engine', 'fsdp-tp', 'gpt2', 'moe', 'plan', 'stream', 'tune']
+foreach name : ['cuda-on-double', 'engine', 'fsdp-tp', 'gpt2', 'moe', 'plan', 'serve', 'stream', 'tune']
   program += {
     name: custom_target(
       input: all_examples,
@@ -259,7 +261,7 @@ only = get_option('b_sanitize') == 'none' ? {} : {
   'programs-on-ranks': '-k resum -k fewer -k sigusr1 -k error',
 }
 data = meson.current_source_dir() / 'data'
-examples = [program['stream'], program['engine'], program['moe'], program['tune'], program['plan']]
+examples = [program['stream'], program['engine'], program['moe'], program['serve'], program['tune'], program['plan']]
 foreach name, args : {
   'examples': [files('examples_test.py'), meson.project_source_root(), examples],
   'plan-program': [files('plan/program_test.py'), program['plan'], data],

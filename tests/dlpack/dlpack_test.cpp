@@ -2,6 +2,7 @@
 #include <memory>
 
 #include <spillway/core/dlpack.hpp>
+#include <spillway/store/tensor_store.hpp>
 
 #include "support/test.hpp"
 
@@ -85,6 +86,17 @@ TEST_CASE("an import that cannot be a view is refused, and deleted") {
   check_error(
       Errc::invalid_argument, [] { return DlpackTensor(static_cast<DLManagedTensor*>(nullptr)); },
       "null");
+}
+
+TEST_CASE("what a consumer writes to an exported read lease never reaches the store") {
+  TensorStore<> store({.budget = 1_MiB});
+  const TensorId id = store.create("w", DType::f32, {4096});
+  const std::size_t room = store.leasable_bytes();
+  const auto exported = to_dlpack(store.read(id));
+  CHECK(store.leasable_bytes() == room - store.footprint(id));
+  *static_cast<float*>(exported->dl_tensor.data) = 9;
+  const auto lease = store.read(id);
+  CHECK(lease.view().as<float>()[0] == 0);
 }
 
 TEST_CASE("a versioned tensor says whether it may be written") {

@@ -20,15 +20,16 @@ struct Rig {
 
   void steps(Player& player, int count, int moves, unsigned script) {
     for (int i = 0; i < count; ++i) {
-      const auto step = store.step();
+      const auto step = store.step({}, i == 0 ? player.declaration() : std::vector<StepAccess>());
       player.play(moves, script);
     }
-    CHECK(store.stats().peak_bytes <= store.budget_bytes());
+    CHECK(store.stats().peak_bytes <= budget);
   }
 
   TempDir dir;
   FaultPlan plan;
   Store store;
+  const std::size_t budget = store.budget_bytes();
 };
 
 /// Runs one program with the Nth request failing, for every N, and then again with none failing.
@@ -47,7 +48,7 @@ void sweep(Fault fault, bool for_good, Judge judge) {
     // Giving up on EAGAIN takes a while, so that fault lasts only until it has been reported.
     if (fault == Fault::eagain) player.on_error = clear;
     player.change_all();
-    rig.steps(player, 2, 10, 4);
+    rig.steps(player, 2, 14, 4);
     player.check_all();
     clear();
     const std::vector<Errc> during = std::exchange(player.errors, {});
@@ -79,12 +80,16 @@ TEST_CASE("the store agrees with a plain array") {
 TEST_CASE("the store agrees with a plain array on several threads") {
   for (unsigned seed = 0; seed < seed_count(3); ++seed) {
     INFO("seed " << seed);
-    Rig rig(3 * player_bytes);
+    Rig rig(4 * player_bytes);
     std::vector<Player> players;
     players.reserve(3);
     for (unsigned i = 0; i < 3; ++i) players.emplace_back(rig.store, rig.dir, 3 * seed + i);
+    for (Player& player : players) player.spare_bytes = player_bytes;
     {
-      const std::jthread second([&] { players[1].play(400, seed + 1); });
+      const std::jthread second([&] {
+        const auto step = rig.store.step("second");
+        players[1].play(400, seed + 1);
+      });
       const std::jthread third([&] { players[2].play(400, seed + 2); });
       rig.steps(players[0], 8, 50, seed);
     }

@@ -252,6 +252,15 @@ TEST_CASE("accumulate adds, by rows too") {
       "[4]");
 }
 
+TEST_CASE("512 bf16 terms of 1 add up to 512 in an f32 gradient") {
+  TensorStore<> store({.budget = 1_MiB});
+  const TensorId grad = store.create("g", DType::f32, {1});
+  const std::uint16_t one = 0x3F80;
+  for (int i = 0; i < 512; ++i) store.accumulate(grad, {&one, DType::bf16, {1}}, ReduceOp::sum);
+  const auto lease = store.read(grad);
+  CHECK(lease.view().as<float>()[0] == 512);
+}
+
 TEST_CASE("a demand read overtakes a hundred queued prefetches") {
   const TempDir dir;
   FaultPlan plan;

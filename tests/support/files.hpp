@@ -1,6 +1,9 @@
 // Scratch folders and seeded contents for tests and benchmarks.
 #pragma once
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
@@ -45,6 +48,14 @@ class TempDir {
  private:
   std::filesystem::path path_;
 };
+
+/// So that its next reads go to the drive.
+inline void drop_from_cache(const std::filesystem::path& path) {
+  const int file = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  ::sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
+  ::posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
+  ::close(file);
+}
 
 /// How many of this process's descriptors are of paths that begin with `start`.
 inline int open_files_under(const std::filesystem::path& start) {

@@ -39,6 +39,7 @@ struct Weights {
       file.insert(file.end(), bytes.begin(), bytes.end());
     }
     path = dir.write("weights.bin", file);
+    drop_from_cache(path);
     std::uint64_t offset = 13;
     for (const std::size_t size : sizes) {
       ids.push_back(store.attach(detail::concat('t', ids.size()), DType::u8, {size}, path, offset));

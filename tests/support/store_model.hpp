@@ -36,26 +36,27 @@ class ModelPlayer {
  public:
   ModelPlayer(Store& store, const TempDir& dir, unsigned seed, Engine engine = {},
               std::size_t rows = 16)
-      : store_(store), engine_(std::move(engine)), random_(seed), rows_(rows) {
+      : store_(store), engine_(std::move(engine)), random_(seed), rows_(rows), most_budget_(store.budget_bytes()) {
     for (std::size_t i = 0; i < 6; ++i) {
       Model& model = models_.emplace_back();
       model.name = detail::concat(seed, '.', i);
       model.row_bytes = std::array<std::size_t, 6>{1, 100, 4096, 5000, 8192, 777}[i];
       model.bytes.resize(rows * model.row_bytes);
       if (i % 2 == 0 || !attach) {
-        model.id = store.create(model.name, DType::u8, {rows, model.row_bytes});
+        model.grows = i == 2;
+        create(model);
         continue;
       }
-      const std::size_t offset = random_() % 5000;
-      const auto file = random_bytes(offset + model.bytes.size(), seed + i);
-      std::copy_n(&file[offset], model.bytes.size(), model.bytes.begin());
-      model.id = store.attach(model.name, DType::u8, {rows, model.row_bytes},
-                              dir.write(model.name, file), offset);
+      attach_model(model, dir, seed, i);
     }
   }
 
   /// Attached files have no checksums, so tests of silent faults do without them.
   static inline bool attach = true;
+  /// How far it may lower the budget for a while. With 0 it has the store to itself, and takes
+  /// nearly all of the budget away for a moment.
+  std::size_t spare_bytes = 0;
+  std::size_t device_budget = 0;  ///< If it is given, that is taken away too.
   std::vector<std::string> wrong;
   std::vector<Errc> errors;
   std::function<void()> on_error;
@@ -67,6 +68,13 @@ class ModelPlayer {
       std::mt19937 choices(random_() % 16 == 0 ? random_() : scripted());
       attempt([&] { move(choices); });
     }
+  }
+
+  /// A step's declaration, of which little will come true.
+  std::vector<StepAccess> declaration() const {
+    std::vector<StepAccess> accesses;
+    for (const Model& model : models_) accesses.push_back({store_.rows(model.id, 0, 2)});
+    return accesses;
   }
 
   void change_all() {
@@ -92,7 +100,64 @@ class ModelPlayer {
     TensorId id;
     std::size_t row_bytes = 0;
     std::vector<std::byte> bytes;
+    bool grows = false;
   };
+
+  void create(Model& model) {
+    const Shape shape{rows_, model.row_bytes};
+    model.id = model.grows ? store_.create_growing(model.name, DType::u8, shape)
+                           : store_.create(model.name, DType::u8, shape);
+  }
+
+  /// In one extent, in two that have changed places, or as columns of a wider table.
+  void attach_model(Model& model, const TempDir& dir, std::size_t seed, std::size_t kind) {
+    const std::size_t size = model.bytes.size();
+    const std::size_t offset = random_() % 5000;
+    const auto file = random_bytes(offset + 3 * size, seed + kind);
+    const auto path = dir.write(model.name, file);
+    if (seed % 3 != 0) drop_from_cache(path);
+    std::vector<FileExtent> extents{{path, offset, size}};
+    if (kind == 3) extents = {{path, offset + size, size / 3}, {path, offset, size - size / 3}};
+    if (kind == 5) extents = {{path, offset, model.row_bytes, rows_, 3 * model.row_bytes}};
+    auto next = model.bytes.begin();
+    for (const FileExtent& extent : extents) {
+      for (std::size_t i = 0; i < extent.count; ++i) {
+        next = std::copy_n(&file[extent.offset + i * extent.stride], extent.bytes, next);
+      }
+    }
+    model.id = store_.attach(model.name, DType::u8, {rows_, model.row_bytes}, extents);
+  }
+
+  void gather(const Model& model, std::mt19937& choices) {
+    std::vector<std::int64_t> rows(choices() % 6);
+    std::vector<std::byte> expected;
+    for (std::int64_t& row : rows) {
+      const std::size_t index = choices() % rows_;
+      row = static_cast<std::int64_t>(index);
+      std::copy_n(&model.bytes[index * model.row_bytes], model.row_bytes, std::back_inserter(expected));
+    }
+    std::vector<std::byte> found(expected.size());
+    store_.gather_rows(model.id, rows, {found.data(), DType::u8, {rows.size(), model.row_bytes}});
+    if (found != expected) note_wrong(model.name);
+  }
+
+  void change_budget(std::mt19937& choices) {
+    if (spare_bytes != 0) return store_.set_budget(most_budget_ - choices() % spare_bytes);
+    if constexpr (requires { store_.set_device_budget(0); }) {
+      if (device_budget != 0 && choices() % 2 == 0) {
+        store_.set_device_budget(choices() % 50'000);
+        return store_.set_device_budget(device_budget);
+      }
+    }
+    store_.set_budget(store_.reserved_bytes() + choices() % 50'000);
+    store_.set_budget(most_budget_);
+  }
+
+  void note_wrong(const std::string& name) {
+    static std::mutex mutex;
+    const std::lock_guard lock(mutex);
+    wrong.push_back(name);
+  }
 
   template <class Action>
   void attempt(Action action) {
@@ -105,11 +170,7 @@ class ModelPlayer {
   void compare(const Model& model, const Access& access, const Lease& lease, std::size_t offset) {
     const ConstTensorView view = lease.view();
     engine_.compare(access, view, std::span(model.bytes).subspan(offset, view.size_bytes()),
-                    [this, name = model.name] {
-                      static std::mutex mutex;
-                      const std::lock_guard lock(mutex);
-                      wrong.push_back(name);
-                    });
+                    [this, name = model.name] { note_wrong(name); });
   }
 
   void move(std::mt19937& choices) {
@@ -126,7 +187,7 @@ class ModelPlayer {
       fill_random(expected.first(bytes), random_());
       engine_.write(access, lease.view(), 0, expected.first(bytes));
     };
-    const auto kind = choices() % 32;
+    const auto kind = choices() % 38;
     if (kind < 10) {
       access.record = kind != 0;
       compare(model, access, store_.read(id, access), offset);
@@ -148,13 +209,34 @@ class ModelPlayer {
       std::fill(expected.begin(), expected.end(), std::byte{0});
     } else if (kind == 29) {
       store_.erase(model.id);
-      model.id = store_.create(model.name, DType::u8, {rows_, model.row_bytes});
+      create(model);
       std::fill(model.bytes.begin(), model.bytes.end(), std::byte{0});
     } else if (kind == 30) {
       const std::size_t bytes = choices() % (12'500 * rows_);
       (access.host ? store_.reserve(bytes) : store_.reserve_device(bytes)).release();
-    } else {
+    } else if (kind == 31) {
       store_.flush();
+    } else if (kind == 32) {
+      gather(model, choices);
+    } else if (kind == 33) {
+      std::vector<std::byte> found(expected.size());
+      static_cast<void>(store_.is_ready(id, access));
+      store_.copy_out(id, found);
+      if (!same_bytes(found, expected)) note_wrong(model.name);
+    } else if (kind == 34) {
+      change_budget(choices);
+    } else if (kind == 35 && !model.grows) {
+      store_.set_resident(id, true, access);
+      attempt([&] { change(store_.update(id, access), expected.size() / 3); });
+      attempt([&] { compare(model, access, store_.read(model.id, access), 0); });
+      store_.set_resident(id, false, access);
+    } else {
+      Model& growing = models_[2];
+      if (!growing.grows) return;
+      store_.resize(growing.id, static_cast<std::int64_t>(end));
+      std::ranges::fill(std::span(growing.bytes).subspan(end * growing.row_bytes), std::byte{0});
+      attempt([&] { compare(growing, access, store_.read(growing.id, access), 0); });
+      store_.resize(growing.id, static_cast<std::int64_t>(rows_));
     }
   }
 
@@ -162,6 +244,7 @@ class ModelPlayer {
   Engine engine_;
   std::mt19937 random_;
   std::size_t rows_;
+  std::size_t most_budget_;
   std::vector<Model> models_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 #include <sys/uio.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
@@ -78,3 +79,11 @@ extern "C" int __wrap_io_uring_queue_init(unsigned entries, void* ring, unsigned
 // NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses,readability-identifier-naming)
 
 }  // namespace spillway::test
+
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" long __real_sysconf(int name);
+extern "C" long __wrap_sysconf(int name) {
+  const long pretended = spillway::test::pretended_page_bytes;
+  return name == _SC_PAGESIZE && pretended != 0 ? pretended : __real_sysconf(name);
+}
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)

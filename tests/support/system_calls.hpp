@@ -2,6 +2,7 @@
 // here.
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <functional>
 #include <string>
@@ -28,5 +29,8 @@ class WatchedCalls {
   WatchedCalls& operator=(const WatchedCalls&) = delete;
   ~WatchedCalls();
 };
+
+/// What `sysconf` gives for the page size, unless it is 0.
+inline std::atomic<long> pretended_page_bytes = 0;
 
 }  // namespace spillway::test

@@ -9,19 +9,19 @@ using namespace spillway;
 namespace {
 
 constexpr const char* description =
-    "Prints the nanoseconds to take and release a lease on one of 1,000 resident tensors, as JSON.";
+    "Prints the nanoseconds to take and release a lease on a resident tensor, as JSON.";
 
-void run() {
-  TensorStore<> store({.budget = 64_MiB, .swap_dirs = {"."}});
-  const TensorId table = store.create("table", DType::f32, {500, 1024});
+void run(int count) {
+  TensorStore<> store({.budget = 1_GiB, .swap_dirs = {"."}});
+  const TensorId table = store.create("table", DType::f32, {count / 2, 256});
   std::vector<TensorId> ids;
-  for (int i = 0; i < 500; ++i) {
-    ids.push_back(store.create(std::to_string(i), DType::f32, {1024}));
+  for (int i = 0; i < count / 2; ++i) {
+    ids.push_back(store.create(std::to_string(i), DType::f32, {256}));
     ids.push_back(store.rows(table, i, i + 1));
   }
   const auto nanoseconds = [&](const char* phase, auto lease) {
     std::vector<double> samples;
-    for (int pass = 0; pass < 500; ++pass) {
+    for (int pass = 0; pass < 5 + 500'000 / count; ++pass) {
       std::optional<Step> step;
       if (phase != nullptr) step.emplace(store.step(phase));
       samples.push_back(bench::seconds_of([&] { std::for_each(ids.begin(), ids.end(), lease); }));
@@ -40,7 +40,9 @@ void run() {
 
 int main(int argc, char** argv) {
   return cli::run("bench-lease", description, [&](CLI::App& app) {
+    int count = 1000;
+    app.add_option("--tensors", count);
     app.parse(argc, argv);
-    run();
+    run(count);
   });
 }

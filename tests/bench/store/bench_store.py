@@ -157,9 +157,10 @@ def streaming(args, tokens, copy, model_bytes):
 
 def leases(args):
     run = partial(h.run_json, args.build.resolve() / "tests/bench/store/bench-lease", cwd=args.dir)
-    got = h.interleaved_medians({"lease": run}, args.rounds)["lease"]
-    rows = [[kind, h.at_most(nanoseconds, 200)] for kind, nanoseconds in got.items()]
-    h.print_table("A lease on a resident tensor", [["lease", "ns"], *rows])
+    counts = (1000, 100_000)
+    got = h.interleaved_medians({n: partial(run, "--tensors", n) for n in counts}, args.rounds)
+    rows = [[kind, *(h.at_most(got[n][kind], 200) for n in counts)] for kind in got[counts[0]]]
+    h.print_table("A lease on a resident tensor, in ns", [["tensors", *counts], *rows])
 
 
 def experts(args):

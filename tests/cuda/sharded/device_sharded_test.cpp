@@ -209,7 +209,7 @@ TEST_CASE("One rank's failure on a device is an error on every rank", "[ranks][d
 
   SECTION("no room, after which the store goes on") {
     const std::size_t spare = room - rig.store.footprint(id);
-    Reservation taken = rig.store.reserve_device(victim ? spare + 1 : 0);
+    Reservation taken = rig.store.reserve_device(victim ? room - 6 * 1000 * sizeof(float) + 1 : 0);
     check_error(Errc::over_budget, read, "w0");
     taken.release();
     taken = rig.store.reserve_device(spare);

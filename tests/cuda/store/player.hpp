@@ -10,7 +10,7 @@ using GpuPlayer = ModelPlayer<GpuStore, GpuEngine>;
 inline void play_steps(GpuRig& rig, GpuPlayer& player, int count, int moves, unsigned script) {
   for (int i = 0; i < count; ++i) {
     const auto error = error_of([&] {
-      const auto step = rig.store.step();
+      const auto step = rig.store.step({}, i == 0 ? player.declaration() : std::vector<StepAccess>());
       player.play(moves, script);
     });
     if (error) player.errors.push_back(error->code());
@@ -22,7 +22,7 @@ inline void check_player(GpuRig& rig, GpuPlayer& player) {
   rig.acc.synchronize();
   REQUIRE(player.wrong.empty());
   REQUIRE(player.errors.empty());
-  CHECK(rig.store.stats().peak_bytes <= rig.store.budget_bytes());
+  CHECK(rig.store.stats().peak_bytes <= rig.budget);
 }
 
 }  // namespace spillway::test

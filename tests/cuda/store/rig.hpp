@@ -91,6 +91,7 @@ struct GpuRig {
   const GpuAccess second{.stream = acc.create_stream()};
   const GpuAccess host{.host = true};
   GpuStore store;
+  const std::size_t budget = store.budget_bytes();
 };
 
 }  // namespace spillway::test

@@ -388,6 +388,7 @@ class DeviceStore : public HostStore {
   // Leases ------------------------------------------------------------------------------------
 
   void copy_out(Tensor& tensor, std::span<const Extent> ranges, std::byte* to, Call& call) {
+    try_to_bring_down(tensor, ranges, call);
     copies_.settle_host(tensor);
     for (std::byte* next = to; const Extent range : ranges) {
       for (const auto& [piece, block] : Transfers::changes_in(tensor, range)) {
@@ -396,6 +397,20 @@ class DeviceStore : public HostStore {
       next += range.bytes;
     }
     HostStore::copy_out(tensor, ranges, to, call);
+  }
+
+  /// Where the host has no room, the caller's memory gets a slow copy under the lock instead.
+  void try_to_bring_down(Tensor& tensor, std::span<const Extent> ranges, Call& call) noexcept {
+    ++tensor.leases;  // So that it is not erased meanwhile.
+    bool tried = false;
+    const auto landed = [&] {
+      bool all = true;
+      for (const Extent range : ranges) all = bring_down({&tensor, {Cut::elements, range}}, tried) && all;
+      tried = true;
+      return all && tensor.filling == 0;
+    };
+    on_failure([&] { call.wait([&] { return tensor.spec->name; }, landed); }, [](const Error&) {});
+    --tensor.leases;
   }
 
   /// Starts to give the host what the device has changed of a range. True if there is nothing.

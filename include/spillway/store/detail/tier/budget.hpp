@@ -32,8 +32,8 @@ struct Budget {
   static constexpr std::size_t set_aside_for(std::size_t budget, Kind kind) {
     if (kind == Kind::device) return 0;
     // Each thing that is set aside takes whole pages, which may be larger than it is aligned to.
-    const std::size_t padding =
-        (std::is_constant_evaluated() ? largest_page_bytes : page_bytes()) - store_alignment;
+    std::size_t padding = largest_page_bytes - store_alignment;
+    if (!std::is_constant_evaluated()) padding = page_bytes() - store_alignment;
     if (kind == Kind::host) return staging_for(budget) + padding;
     return std::clamp(budget / 10, 3 * staging_for(0), 3 * staging_for(unlimited)) + 3 * padding;
   }
