@@ -110,6 +110,26 @@ TEST_CASE("a tensor costs under a KiB, saved, loaded and planned", "[large]") {
   CHECK(heap_bytes() <= before + count * 1_KiB + 512_KiB);
 }
 
+TEST_CASE("a very long step is planned in bundles, and each range is still fetched ahead") {
+  const TempDir dir;
+  TensorStore<> store({.budget = 1_MiB, .io = {.in_flight_bytes = 128_KiB}});
+  const Weights weights(store, dir, {4500 * 256, 100});
+  StoreStats before;
+  for (int pass = 0; pass < 3; ++pass) {
+    before = store.stats();
+    const auto step = store.step();
+    for (std::int64_t i = 0; i < 4500; ++i) {
+      const auto lease = store.read(store.rows(weights.ids[0], 256 * i, 256 * i + 256));
+      REQUIRE(same_bytes(lease.bytes(), std::span(weights.contents[0]).subspan(static_cast<std::size_t>(256 * i), 256)));
+      if (i % 1000 == 0) CHECK(weights.check(store, 1));
+    }
+  }
+  const StoreStats after = store.stats();
+  CHECK(after.off_plan_accesses == 0);
+  CHECK(after.bytes_read - before.bytes_read < 2000 * 256);
+  CHECK(after.prefetches - before.prefetches > 4 * (after.demand_fetches - before.demand_fetches));
+}
+
 TEST_CASE("a flush that is refused memory fails, and the store goes on") {
   on_test_thread = counting_test_thread = true;
   const bool for_good = GENERATE(false, true);

@@ -31,7 +31,7 @@ inline std::vector<TensorInfo> list_sharded(const std::filesystem::path& path) {
     std::vector<TensorInfo> tensors;
     tensors.reserve(saved.tensors().size());
     for (const detail::SavedTensor& tensor : saved.tensors()) {
-      tensors.push_back({std::string(tensor.name), tensor.dtype, tensor.shape});
+      tensors.push_back({std::string(tensor.name()), tensor.dtype(), tensor.shape()});
     }
     return tensors;
   });

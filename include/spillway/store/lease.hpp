@@ -22,7 +22,7 @@ class StoreShare {
   StoreShare() = default;
   template <class Store>
   explicit StoreShare(Store& store) noexcept
-      : store_(store.weak_from_this().lock(), &store), process_(&store.process()) {}
+      : store_(store.shared_from_this(), &store), process_(&store.process()) {}
 
   explicit operator bool() const noexcept { return store_ != nullptr; }
   void* get() const {

@@ -65,13 +65,13 @@ class TensorStore {
   /// changes, reads from it throw.
   TensorId attach(std::string_view name, DType dtype, Shape shape, const std::filesystem::path& path,
                   std::uint64_t offset, const AttachOptions& options = {}) {
-    const FileExtent all{path, offset, Core::describe("attach", name, dtype, shape)->bytes()};
+    const FileExtent all{path, offset, Core::describe("attach", name, dtype, shape).bytes()};
     return layer().attach(name, dtype, shape, {&all, 1}, options);
   }
   /// The same for one whose bytes are those of several extents, end to end.
   TensorId attach(std::string_view name, DType dtype, Shape shape, const std::vector<FileExtent>& extents,
                   const AttachOptions& options = {}) {
-    const std::uint64_t bytes = Core::describe("attach", name, dtype, shape)->bytes();
+    const std::uint64_t bytes = Core::describe("attach", name, dtype, shape).bytes();
     try {
       detail::check_extents(extents, bytes);
     } catch (const Error& error) {
@@ -186,10 +186,10 @@ class TensorStore {
 
   /// Notes who answers for a tensor. It has an owner for as long as that object lives.
   void set_owner(TensorId id, const std::weak_ptr<const void>& owner) {
-    with_own(id, "set_owner", [&](const Range& range) { range.tensor->owner = owner; });
+    with_own(id, "set_owner", [&](const Range& range) { range.tensor->extras().owner = owner; });
   }
   bool has_owner(TensorId id) const {
-    return with_own(id, "has_owner", [](const Range& range) { return !range.tensor->owner.expired(); });
+    return with_own(id, "has_owner", [](const Range& range) { return range.tensor->has_owner(); });
   }
 
   // Leases --------------------------------------------------------------------------------------

@@ -180,7 +180,7 @@ Figures warm() {
 
 Figures streaming_cpu(std::size_t offset, std::size_t alignment) {
   Store store({.budget = 64_MiB});
-  const auto ids = bench::ModelFile().attach(store, 256, all_of(4_MiB), offset, alignment);
+  const auto ids = bench::ModelFile().attach(store, 256, all_of(3600_KiB), offset, alignment);
   double before = 0;
   for (int pass = 0; pass < 4; ++pass) {
     if (pass == 2) before = bench::cpu_seconds();
@@ -211,12 +211,19 @@ Figures many_tensors() {
     const std::string name = detail::concat("model.layers.", i, ".weight");
     test::fill(store, tensors.emplace_back(TiledTensor{store.create(name, DType::f32, {1024})}).id, 1);
   }
-  load_checkpoint(store, save_checkpoint(store, dir.path(), tensors), tensors);
+  Figures peaks;
+  const auto note = [&](const char* phase) { peaks[phase] = bench::proc_figure("/proc/self/status", "VmHWM:") / 1024; };
+  note("filled");
+  const auto saved = save_checkpoint(store, dir.path(), tensors);
+  note("saved");
+  load_checkpoint(store, saved, tensors);
+  note("loaded");
   for (int pass = 0; pass < 2; ++pass) {
     const auto step = store.step();
     for (const TiledTensor& tensor : tensors) store.read(tensor.id).release();
   }
-  return {{"peak_mib", bench::proc_figure("/proc/self/status", "VmHWM:") / 1024}};
+  note("planned");
+  return peaks;
 }
 
 }  // namespace

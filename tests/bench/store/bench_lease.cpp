@@ -11,7 +11,7 @@ namespace {
 constexpr const char* description =
     "Prints the nanoseconds to take and release a lease on a resident tensor, as JSON.";
 
-void run(int count) {
+void run(int count, std::size_t used) {
   TensorStore<> store({.budget = 1_GiB, .swap_dirs = {"."}});
   const TensorId table = store.create("table", DType::f32, {count / 2, 256});
   std::vector<TensorId> ids;
@@ -19,9 +19,11 @@ void run(int count) {
     ids.push_back(store.create(std::to_string(i), DType::f32, {256}));
     ids.push_back(store.rows(table, i, i + 1));
   }
+  for (const TensorId id : ids) store.read(id).release();
+  ids.resize(std::min(used, ids.size()));
   const auto nanoseconds = [&](const char* phase, auto lease) {
     std::vector<double> samples;
-    for (int pass = 0; pass < 5 + 500'000 / count; ++pass) {
+    for (std::size_t pass = 0; pass < 5 + 500'000 / ids.size(); ++pass) {
       std::optional<Step> step;
       if (phase != nullptr) step.emplace(store.step(phase));
       samples.push_back(bench::seconds_of([&] { std::for_each(ids.begin(), ids.end(), lease); }));
@@ -42,7 +44,9 @@ int main(int argc, char** argv) {
   return cli::run("bench-lease", description, [&](CLI::App& app) {
     int count = 1000;
     app.add_option("--tensors", count);
+    std::size_t used = 1000;
+    app.add_option("--used", used, "how many of them are leased in turn");
     app.parse(argc, argv);
-    run(count);
+    run(count, used);
   });
 }

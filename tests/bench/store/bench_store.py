@@ -157,10 +157,14 @@ def streaming(args, tokens, copy, model_bytes):
 
 def leases(args):
     run = partial(h.run_json, args.build.resolve() / "tests/bench/store/bench-lease", cwd=args.dir)
-    counts = (1000, 100_000)
-    got = h.interleaved_medians({n: partial(run, "--tensors", n) for n in counts}, args.rounds)
-    rows = [[kind, *(h.at_most(got[n][kind], 200) for n in counts)] for kind in got[counts[0]]]
-    h.print_table("A lease on a resident tensor, in ns", [["tensors", *counts], *rows])
+    cases = {
+        f"{used} of {count}": partial(run, "--tensors", count, "--used", used)
+        for used, count in ((1000, 1000), (1000, 100_000), (100_000, 100_000))
+    }
+    got = h.interleaved_medians(cases, args.rounds)
+    kinds = next(iter(got.values()))
+    rows = [[kind, *(h.at_most(one[kind], 200) for one in got.values())] for kind in kinds]
+    h.print_table("A lease on a resident tensor, in ns", [["tensors in turn", *cases], *rows])
 
 
 def experts(args):

@@ -90,15 +90,15 @@ void check_names(const SavedTensors& saved, const PartList<Store>& parts, bool s
     if (tensor == nullptr) continue;
     wanted[static_cast<std::size_t>(tensor - saved.tensors().data())] = true;
     if (optional && tensor->boxes.empty()) continue;
-    if (tensor->dtype == part.layout.dtype() && tensor->shape == part.layout.shape()) continue;
-    mismatched.add(concat(shown(part.name), " (saved as ", spelled(tensor->dtype, tensor->shape),
+    if (tensor->dtype() == part.layout.dtype() && tensor->shape() == part.layout.shape()) continue;
+    mismatched.add(concat(shown(part.name), " (saved as ", spelled(tensor->dtype(), tensor->shape()),
                           ", wanted as ", spelled(part.layout.dtype(), part.layout.shape()), ')'));
   }
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     const SavedTensor& tensor = saved.tensors()[i];
-    const auto ends_name = [&](std::string_view suffix) { return tensor.name.ends_with(suffix); };
+    const auto ends_name = [&](std::string_view suffix) { return tensor.name().ends_with(suffix); };
     if (tensor.boxes.empty() && std::ranges::any_of(optional_suffixes, ends_name)) continue;
-    if (!wanted[i]) unexpected.add(shown(tensor.name));
+    if (!wanted[i]) unexpected.add(shown(tensor.name()));
   }
   const std::string report =
       missing.as("missing") + unexpected.as("unexpected") + mismatched.as("mismatched");
@@ -140,7 +140,7 @@ class PartLoader {
         continue;
       }
       order_.emplace_back(tensor->boxes[0].entry, i);
-      total_bytes_ += tensor->dtype.bytes(tensor->shape.elements());
+      total_bytes_ += tensor->dtype().bytes(tensor->shape().elements());
     }
     std::sort(order_.begin(), order_.end());  // As they lie in the files.
   }
@@ -201,7 +201,7 @@ class PartLoader {
   /// PyTorch may save a replica twice. The boxes cover the tensor, so any more is an overlap.
   void compare_overlaps(FileReader& reader, const SavedTensor& tensor,
                         const std::vector<LayoutPiece>& pieces) const {
-    std::int64_t spare = tensor.shape.elements();
+    std::int64_t spare = tensor.shape().elements();
     for (const SavedBox& box : tensor.boxes) spare -= spare < 0 ? 0 : box.entry->shape.elements();
     const auto shared = [](const Box& a, const Box& b) -> std::optional<Box> {
       const auto overlap = overlap_of({a, a.offsets}, {b, b.offsets});

@@ -341,6 +341,8 @@ struct Headers : SafetensorsListing {
     header_room -= length;
     const std::size_t first = tensors.size();
     files.push_back({.path = path});
+    // Room that is never touched costs nothing, and growing would hold two lists at once.
+    if (first == 0) tensors.reserve(std::min<std::uint64_t>(length / 48, max_tensors));
     read_json(std::move(text), HeaderVisitor(*this, length_bytes + length, metadata_room));
     metadata_room -= files.back().metadata.size();
     check_layout(std::span(tensors).subspan(first), length_bytes + length, file_bytes);

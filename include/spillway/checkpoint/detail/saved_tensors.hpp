@@ -45,18 +45,20 @@ inline std::optional<Box> find_gap(const Shape& shape, std::vector<Box> boxes) {
 
 struct SavedBox {
   const SafetensorsEntry* entry = nullptr;
-  Shape offsets{};
+  const Shape* offsets = nullptr;  ///< Null at the origin.
   std::size_t first_sum = unlimited;  ///< Among the checksums, if there are any.
 
-  Box box() const { return {offsets, entry->shape}; }
+  Box box() const { return {offsets != nullptr ? *offsets : origin_of(entry->shape), entry->shape}; }
 };
 
 struct SavedTensor {
-  std::string_view name;
-  DType dtype;
-  Shape shape;
+  const SafetensorsEntry* whole;  ///< Its name, type and shape: mostly those of its one box.
   std::span<SavedBox> boxes;  ///< By file. None is empty, and a tensor of zeros has none.
   bool listed = false;        ///< By the manifest.
+
+  std::string_view name() const { return whole->name; }
+  const DType& dtype() const { return whole->dtype; }
+  const Shape& shape() const { return whole->shape; }
 };
 
 /// Once it is made, every element of every tensor is known to be in some file.
@@ -64,8 +66,7 @@ class SavedTensors {
  public:
   explicit SavedTensors(ModelFiles files) : files_(std::move(files)) {
     boxes_.reserve(headers().tensors.size());
-    for (const SafetensorsEntry& entry : headers().tensors)
-      boxes_.push_back({&entry, origin_of(entry.shape)});
+    for (const SafetensorsEntry& entry : headers().tensors) boxes_.push_back({&entry});
     std::sort(boxes_.begin(), boxes_.end(),
               [](const auto& a, const auto& b) { return key_of(a) < key_of(b); });
     read_offsets();
@@ -81,8 +82,8 @@ class SavedTensors {
   const std::vector<SavedTensor>& tensors() const { return tensors_; }
   const SavedTensor* find(std::string_view name) const {
     const auto found = std::partition_point(tensors_.begin(), tensors_.end(),
-                                            [&](const SavedTensor& t) { return t.name < name; });
-    return found != tensors_.end() && found->name == name ? &*found : nullptr;
+                                            [&](const SavedTensor& t) { return t.name() < name; });
+    return found != tensors_.end() && found->name() == name ? &*found : nullptr;
   }
   std::uint64_t checksum(const SavedBox& box, std::uint64_t chunk) const {
     return checksums_[box.first_sum + chunk];
@@ -130,10 +131,10 @@ class SavedTensors {
         tensor["saved_offsets"].read(offsets);
         SavedBox* const box = tensor.ends() ? find_box(tensor.key(), file) : nullptr;
         if (box == nullptr) return;
-        if (offsets.size() != box->offsets.rank()) {
-          tensor.refuse("needs saved_offsets of ", box->offsets.rank(), " indices");
+        if (offsets.size() != box->entry->shape.rank()) {
+          tensor.refuse("needs saved_offsets of ", box->entry->shape.rank(), " indices");
         }
-        box->offsets = Shape(offsets);
+        box->offsets = &offsets_.emplace_back(offsets);
         placed[static_cast<std::size_t>(box - boxes_.data())] = true;
       };
       const SafetensorsFile& holder = headers().files[file];
@@ -170,6 +171,7 @@ class SavedTensors {
 
   /// An empty box may lie anywhere, so it gives the shape only of a tensor with no other kind.
   void gather() {
+    tensors_.reserve(boxes_.size());
     for (auto first = boxes_.begin(), end = first; first != boxes_.end(); first = end) {
       const SafetensorsEntry& model = *first->entry;
       end = std::find_if(first, boxes_.end(),
@@ -179,41 +181,44 @@ class SavedTensors {
         return std::pair(is_empty(a), a.entry->file) < std::pair(is_empty(b), b.entry->file);
       });
       const auto full = std::find_if(first, end, is_empty);
-      SavedTensor tensor{model.name, model.dtype, origin_of(model.shape), {first, full}};
+      SafetensorsEntry whole{model.name, model.dtype, origin_of(model.shape)};
       for (auto box = first; box != end; ++box) {
         const SafetensorsEntry& entry = *box->entry;
         if (entry.dtype != model.dtype || entry.shape.rank() != model.shape.rank()) {
           fail(Errc::bad_format, label(entry), " is ", entry.dtype.name(), to_string(entry.shape),
                ", unlike ", label(model), "; remove the stale one");
         }
-        if (box < full || full == first) grow(tensor, *box);
+        if (box < full || full == first) grow(whole, *box);
       }
+      const SafetensorsEntry* const own = first->entry;
+      const SavedTensor tensor{whole.shape == own->shape ? own : &wholes_.emplace_back(whole), {first, full}};
       check_covered(tensor);
       tensors_.push_back(tensor);
     }
   }
 
-  void grow(SavedTensor& tensor, const SavedBox& box) const {
+  void grow(SafetensorsEntry& whole, const SavedBox& box) const {
+    const Shape offsets = box.box().offsets;
     try {
-      for (std::size_t dim = 0; dim < tensor.shape.rank(); ++dim) {
+      for (std::size_t dim = 0; dim < whole.shape.rank(); ++dim) {
         const std::int64_t size = box.entry->shape[dim];
-        const std::int64_t end = size > INT64_MAX - box.offsets[dim] ? -1 : box.offsets[dim] + size;
-        if (end < 0 || end > tensor.shape[dim]) tensor.shape = tensor.shape.with(dim, end);
+        const std::int64_t end = size > INT64_MAX - offsets[dim] ? -1 : offsets[dim] + size;
+        if (end < 0 || end > whole.shape[dim]) whole.shape = whole.shape.with(dim, end);
       }
-      tensor.dtype.bytes(tensor.shape.elements());
+      whole.dtype.bytes(whole.shape.elements());
     } catch (const Error& error) {
       fail(Errc::bad_format, label(*box.entry), " lies where it cannot: ", error.what());
     }
   }
 
   static void check_covered(const SavedTensor& tensor) {
-    if (tensor.boxes.size() == 1 && tensor.boxes[0].entry->shape == tensor.shape) return;
+    if (tensor.boxes.size() == 1 && tensor.boxes[0].entry->shape == tensor.shape()) return;
     std::vector<Box> boxes;
     boxes.reserve(tensor.boxes.size());
     for (const SavedBox& saved : tensor.boxes) boxes.push_back(saved.box());
-    if (const auto gap = find_gap(tensor.shape, std::move(boxes))) {
+    if (const auto gap = find_gap(tensor.shape(), std::move(boxes))) {
       fail(Errc::bad_format, "no file has the ", to_string(gap->sizes), " elements at ",
-           to_string(gap->offsets), " of tensor ", shown(tensor.name), ", so a shard is missing");
+           to_string(gap->offsets), " of tensor ", shown(tensor.name()), ", so a shard is missing");
     }
   }
 
@@ -224,12 +229,12 @@ class SavedTensors {
       const std::optional<DType> dtype = safetensors::dtype_named(listed.dtype);
       if (listed.zeros && tensor == nullptr && dtype && zeros.size() < safetensors::max_tensors) {
         return zeros.push_back(
-            {zero_names_.emplace_back(name), *dtype, shape_of(name, *dtype, listed), {}, true});
+            {&wholes_.emplace_back(SafetensorsEntry{name, *dtype, shape_of(name, *dtype, listed)}), {}, true});
       }
       if (tensor == nullptr)
         fail(Errc::bad_format, "tensor ", shown(name), " is in none of its files");
-      tensor->listed = !listed.zeros && dtype == tensor->dtype &&
-                       std::ranges::equal(listed.shape, tensor->shape);
+      tensor->listed = !listed.zeros && dtype == tensor->dtype() &&
+                       std::ranges::equal(listed.shape, tensor->shape());
     };
     read_manifest(files_.path, {check, std::bind_front(&SavedTensors::take_checksums, this)});
     for (const SavedTensor& tensor : tensors_) {
@@ -238,12 +243,12 @@ class SavedTensors {
           fail(Errc::bad_format, label(*box.entry), " lacks its checksums");
       }
       if (tensor.listed) continue;
-      fail(Errc::bad_format, "the shards of tensor ", shown(tensor.name), " make ",
-           tensor.dtype.name(), to_string(tensor.shape), ", which is not what the manifest lists");
+      fail(Errc::bad_format, "the shards of tensor ", shown(tensor.name()), " make ",
+           tensor.dtype().name(), to_string(tensor.shape()), ", which is not what the manifest lists");
     }
     tensors_.insert(tensors_.end(), zeros.begin(), zeros.end());
     std::sort(tensors_.begin(), tensors_.end(),
-              [](const auto& a, const auto& b) { return a.name < b.name; });
+              [](const auto& a, const auto& b) { return a.name() < b.name(); });
   }
 
   static Shape shape_of(const std::string& name, const DType& dtype,
@@ -261,7 +266,8 @@ class SavedTensors {
   std::vector<SavedBox> boxes_;  ///< By name.
   std::vector<SavedTensor> tensors_;
   std::vector<std::uint64_t> checksums_;
-  std::deque<std::string> zero_names_;
+  std::deque<Shape> offsets_;
+  std::deque<SafetensorsEntry> wholes_;  ///< Of the tensors that are several boxes, or none.
 };
 
 }  // namespace spillway::detail

@@ -74,9 +74,18 @@ class RequestTable {
     }
   }
 
-  /// Checks and hands over one request that has ended. Returns false if there is none.
-  bool deliver_one() {
-    if (ended_.empty()) return false;
+  /// Checks and hands over a request that has ended, or several small ones, whose successors then
+  /// share a system call. Returns false if there is none.
+  bool deliver_some() {
+    std::uint64_t bytes = 0;
+    for (; !ended_.empty() && bytes < 256_KiB; deliver_one()) {
+      bytes += std::max<std::uint64_t>(8_KiB, requests_[ended_.front()].extent().bytes);
+    }
+    return bytes != 0;
+  }
+
+ private:
+  void deliver_one() {
     Request& request = requests_[ended_.front()];
     if (request.awaits_sync()) sync(request.file());
     if (request.moved_bytes() != 0) {
@@ -101,10 +110,8 @@ class RequestTable {
     // Staged writes end quickly, and a writer that woke among them would fight for their locks.
     if (ended_.empty() || !requests_[ended_.front()].members().front().job->staged)
       queue_.announce();
-    return true;
   }
 
- private:
   std::uint64_t& in_flight(const Request& request) {
     return request.direction() == Direction::read ? read_bytes_ : write_bytes_;
   }

@@ -53,7 +53,7 @@ class TransferEngine {
       if (const auto calls = table_.next_calls(); !calls.empty()) {
         distrusting([&] { backend_->submit(calls); });
       }
-      if (table_.deliver_one()) continue;
+      if (table_.deliver_some()) continue;
       if (!backend_) {
         std::unique_lock lock(backend_mutex_);
         woken_up_.wait(lock, [&] { return std::exchange(woken_, false); });

@@ -42,11 +42,14 @@ class Attachment {
       if (path == nullptr || *path != extent.path) file = files.open(*(path = &extent.path), options.facts);
       check_within(*file, extent);
       const std::uint64_t bytes = extent.bytes * extent.count;
-      const Extent own = overlap_of({begin + part.offset, bytes}, part);
+      const Extent own = overlap_of(Extent{begin + part.offset, bytes}, part);
       Home home{Home::Kind::file, file, extent.offset - begin};
       if (extent.count > 1 && extent.stride != extent.bytes) {
         home.shift = 0 - begin;
-        home.strides = std::make_shared<const Home::Strides>(Home::Strides{extent.offset, extent.bytes, extent.stride});
+        const auto both = std::make_shared<std::pair<std::shared_ptr<AttachedFile>, Home::Strides>>(
+            file, Home::Strides{extent.offset, extent.bytes, extent.stride});
+        home.holder = std::shared_ptr<void>(both, file.get());
+        home.strides = &both->second;
       }
       if (own.bytes != 0) homes_.emplace_back(Extent{own.offset - part.offset, own.bytes}, std::move(home));
       begin += bytes;
@@ -56,10 +59,11 @@ class Attachment {
   void apply(Tensor& tensor) const {
     tensor.attached = true;
     tensor.alignment = static_cast<std::uint8_t>(alignment_);
-    tensor.file_offsets.reserve(homes_.size());
     for (const auto& [range, home] : homes_) {
       tensor.contents.assign(range, {nullptr, home});
-      tensor.file_offsets.emplace_back(range.offset, home.strides ? 0 : range.offset + home.shift);
+      const auto phase = static_cast<std::uint16_t>(home.strides != nullptr ? 0 : home.shift % store_alignment);
+      if (range.offset == 0) tensor.file_phase = phase;
+      if (range.offset != 0) tensor.extras().later_phases.emplace_back(range.offset, phase);
     }
   }
 

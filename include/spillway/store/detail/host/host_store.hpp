@@ -53,7 +53,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
 
   // Tensors -----------------------------------------------------------------------------------
 
-  static std::shared_ptr<const TensorSpec> describe(const char* operation, std::string_view name,
+  static TensorSpec::Form describe(const char* operation, std::string_view name,
                                                     const DType& dtype, const Shape& shape, bool grows = false) {
     try {
       if (grows && shape.rank() == 0) fail(Errc::invalid_argument, "a scalar has no rows to grow by");
@@ -61,20 +61,20 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     } catch (const Error& error) {
       throw with_context(error, concat(operation, " '", name, '\''));
     }
-    return std::make_shared<const TensorSpec>(TensorSpec{std::string(name), dtype, shape, grows});
+    return {dtype, shape, grows};
   }
 
   TensorId create(std::string_view name, DType dtype, const Shape& shape, bool grows = false) {
-    return add(describe("create", name, dtype, shape, grows), nullptr);
+    return add(name, describe("create", name, dtype, shape, grows), nullptr);
   }
 
   /// Its bytes are those of the joined extents, after the first `skip`.
   TensorId attach(std::string_view name, DType dtype, const Shape& shape,
                   std::span<const FileExtent> extents, const AttachOptions& options, std::uint64_t skip = 0) {
-    auto spec = describe("attach", name, dtype, shape);
+    const TensorSpec::Form form = describe("attach", name, dtype, shape);
     try {
-      const Attachment attachment(files_, extents, {skip, spec->bytes()}, options);
-      return add(std::move(spec), &attachment);
+      const Attachment attachment(files_, extents, {skip, form.bytes()}, options);
+      return add(name, form, &attachment);
     } catch (const Error& error) {
       throw with_context(error, concat("attach '", name, '\''));
     }
@@ -388,20 +388,20 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     if (!tensor.growth) refuse(Errc::invalid_argument, "its size is fixed; make it with create_growing");
     if (rows < 0) refuse(Errc::invalid_argument, "it cannot have ", rows, " rows");
     if (tensor.leases != 0 || tensor.pending) refuse(Errc::busy, "it is leased; release that first");
-    auto spec = describe("resize", tensor.spec->name, tensor.spec->dtype, tensor.spec->shape.with(0, rows), true);
-    if (const std::uint64_t bytes = spec->bytes(); bytes < tensor.bytes) {
+    const auto form = describe("resize", tensor.spec->name, tensor.spec->dtype, tensor.spec->shape.with(0, rows), true);
+    if (const std::uint64_t bytes = form.bytes(); bytes < tensor.bytes) {
       set_contents(tensor, {bytes, tensor.bytes - bytes}, Home::Kind::zeros);
       dropped(tensor, Extent{bytes, tensor.bytes - bytes});
       tensor.growth->written_end = std::min(tensor.growth->written_end, bytes);
     }
-    catalog_.respecify(tensor, std::move(spec));
+    catalog_.respecify(tensor, form);
     ++tensor.write_count;
   }
 
   template <class Store, class Tier, class AnyAccess>
   void set_resident(Store& store, Tier& tier, TensorId id, bool resident, AnyAccess access) {
     access.record = false;
-    if (resident && with_range(id, "set_resident", [](auto range) { return range.spec().grows; })) {
+    if (resident && with_range(id, "set_resident", [](auto range) { return range.spec().form->grows; })) {
       fail(Errc::invalid_argument, "set_resident: a growing tensor moves as it grows, so it cannot be resident");
     }
     const Hold hold = resident ? store.acquire(id, Mode::read, access) : Hold();
@@ -437,10 +437,9 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   template <class Lease>
   Hold copy_target(const Hold& like, Lease lease) {
     const Range range = like.range();
-    auto spec = describe("copy", concat("a copy of ", range.label()), range.spec().dtype, range.shape());
     Lock lock(mutex_);
     if (closed_) fail(Errc::invalid_argument, "copy of '", range.label(), "': its store is gone");
-    Tensor& tensor = catalog_.add(std::move(spec), false);
+    Tensor& tensor = catalog_.add(concat("a copy of ", range.label()), {range.spec().dtype, range.shape(), false}, false);
     tensor.lease_copy = true;
     lock.unlock();
     try {
@@ -508,9 +507,9 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   bool closed_ = false;
 
  private:
-  TensorId add(std::shared_ptr<const TensorSpec> spec, const Attachment* attachment) {
+  TensorId add(std::string_view name, const TensorSpec::Form& form, const Attachment* attachment) {
     const Lock lock(mutex_);
-    Tensor& tensor = catalog_.add(std::move(spec));
+    Tensor& tensor = catalog_.add(name, form);
     try {
       if (attachment != nullptr) attachment->apply(tensor);
     } catch (...) {

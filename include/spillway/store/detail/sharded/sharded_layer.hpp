@@ -92,7 +92,7 @@ class ShardedLayer {
            "': this is one rank's part; erase the whole tensor");
     }
     Sharded* sharded = table_.find(whole);
-    const std::size_t bytes = whole.spec().grows ? 0 : size_of(sharded == nullptr ? whole : sharded->local);
+    const std::size_t bytes = whole.tensor->growth ? 0 : size_of(sharded == nullptr ? whole : sharded->local);
     if (sharded == nullptr) {
       store_.erase(id);
     } else {

@@ -24,13 +24,13 @@ class Recorder {
 
   /// Makes room for a step like `model`, so that recording one allocates nothing.
   void begin(const Recording& model) {
-    const auto reset = [](auto& list, std::size_t like) {
-      list.clear();
-      list.reserve(std::max<std::size_t>(1024, like + like / 8));
-    };
-    reset(accesses_, model.accesses->size());
-    reset(ops_, model.ops.size());
-    reset(discards_, model.discards.size());
+    const auto room_for = [](std::size_t like) { return std::max<std::size_t>(1024, like + like / 8); };
+    accesses_.reserve(room_for(model.accesses->size()));
+    count_ = 0;
+    ops_.clear();
+    ops_.reserve(room_for(model.ops.size()));
+    discards_.clear();
+    discards_.reserve(room_for(model.discards.size()));
     ++step_;
     released_ = true;
     overflowed_ = false;
@@ -42,6 +42,7 @@ class Recorder {
   /// Returns false if the step was too long to record.
   bool end() noexcept {
     pause();
+    accesses_.erase(accesses_.begin() + static_cast<std::ptrdiff_t>(count_), accesses_.end());
     ++step_;  // Leases that outlive the step no longer belong to it.
     op().seconds += early_.seconds;
     op().unplanned_bytes += early_.unplanned_bytes;
@@ -59,8 +60,8 @@ class Recorder {
   Clock::time_point pause() noexcept {
     const Clock::time_point now = Clock::now();
     add_seconds(seconds_between(since_, now));
-    if (stats_ != nullptr && !accesses_.empty()) {
-      stats_->draw(SpanKind::compute, [&] { return accesses_.back().label(); }, since_, now);
+    if (stats_ != nullptr && count_ != 0) {
+      stats_->draw(SpanKind::compute, [&] { return accesses_[count_ - 1].label(); }, since_, now);
     }
     return since_ = now;
   }
@@ -69,14 +70,16 @@ class Recorder {
   std::uint32_t current_op() const { return static_cast<std::uint32_t>(ops_.size() - 1); }
 
   Mark note_access(const Tensor& tensor, Extent range, std::size_t size, Mode mode) {
-    overflowed_ = overflowed_ || accesses_.size() == Recording::max_accesses;
+    overflowed_ = overflowed_ || count_ == Recording::max_accesses;
     if (overflowed_) return {};
     const auto op = static_cast<std::uint32_t>(ops_.size() - (released_ ? 0 : 1));
     if (released_ && ops_.size() == ops_.capacity()) ops_.reserve(2 * ops_.size());
-    accesses_.push_back(
-        {tensor.spec->key_of(range), mode, op, RecordedAccess::never, size, range, tensor.spec});
+    // The last step's entry mostly has this spec already, and then no count of it changes.
+    RecordedAccess& access = count_ == accesses_.size() ? accesses_.emplace_back() : accesses_[count_];
+    access = {tensor.key_of(range), mode, op, RecordedAccess::never, size, range, std::move(access.spec)};
+    access.spec = tensor.spec;
     if (std::exchange(released_, false)) ops_.emplace_back();
-    return {this, step_, static_cast<std::uint32_t>(accesses_.size() - 1)};
+    return {this, step_, static_cast<std::uint32_t>(count_++)};
   }
 
   static void note_release(Mark mark) noexcept {
@@ -110,6 +113,7 @@ class Recorder {
 
   TierStats* stats_;
   AccessList accesses_;
+  std::size_t count_ = 0;  ///< How many of those are this step's.
   std::vector<Recording::Op> ops_;
   std::vector<Recording::Discard> discards_;
   Recording::Op early_;  ///< Before the first access, which is after the last of a cycle.

@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include <spillway/plan/detail/check_trace.hpp>
+#include <spillway/store/detail/step/bundles.hpp>
 #include <spillway/store/detail/step/open_step.hpp>
 #include <spillway/store/detail/tier/residency.hpp>
 
@@ -39,9 +40,13 @@ class StepPlanner {
     if (!history.policy.needs_plan(now)) return;
     const Recording step = history.policy.latest();
     const std::size_t staging = tier_.budget.staging_bytes();
+    // The device's plans must know each block's size.
+    const bool may_bundle = tier_.side() == Side::host && step.ops.size() > Bundles::enough_ops;
     std::shared_ptr<const StepPlan> made;
     call.unlocked([&, trace = empty_trace(now.budget_bytes)]() mutable {
-      fill_trace(trace, step, staging, [](std::size_t) { return std::size_t{0}; });
+      std::optional<Bundles> bundles;
+      if (may_bundle) bundles.emplace(step, std::min<std::size_t>(256_KiB, now.budget_bytes / 64));
+      fill_trace(trace, bundles ? bundles->shorter() : step, staging, [](std::size_t) { return std::size_t{0}; });
       const std::uint64_t all = now.budget_bytes;
       const std::uint64_t least = least_budget(trace);
       if (least > all) return;  // The access that does not fit will say so.
@@ -49,7 +54,7 @@ class StepPlanner {
       const std::uint64_t share = all - std::min<std::uint64_t>(all, now.others_bytes);
       Plan planned = plan(trace, std::max(share, std::min(saturating_sum(least, trace.slack_bytes), all)));
       trace = {};
-      made = std::make_shared<const StepPlan>(step, std::move(planned));
+      made = std::make_shared<const StepPlan>(step, bundles ? bundles->expand(planned) : std::move(planned));
     });
     history.stats.plans += made ? 1U : 0U;
     tier_.stats.totals.plans += made ? 1U : 0U;

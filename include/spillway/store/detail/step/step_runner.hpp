@@ -66,6 +66,7 @@ class StepRunner {
     step.history = history;
     const bool carry_on = step.on_course && step.cursor.plan() == history->policy.plan().get();
     step.cursor.restart(history->policy.plan(), carry_on);
+    step.all_there = std::exchange(step.frees_before, tier_.frees()) == tier_.frees() && carry_on;
     step.on_course = step.kept.in_use = true;
     ++open_steps_;
     if (!carry_on) keep_resident(step);
@@ -133,7 +134,7 @@ class StepRunner {
         step->recorder.note_access(*block.tensor, block.range, block.size, mode);
     if (mark && block.recorded_leases++ == 0) recorded_bytes_ += block.size;
     if (step->cursor.plan() == nullptr) return mark;
-    if (step->cursor.follow(block.tensor->spec->key_of(block.range), mode,
+    if (step->cursor.follow(block.tensor->key_of(block.range), mode,
                             [&](const PlanAction& action) { act(*step, action); })) {
       tier_.keep(block, step->kept);
     } else {
@@ -154,10 +155,10 @@ class StepRunner {
   void note_discard(Tensor& tensor, Extent range) noexcept {
     OpenStep* const step = current();
     if (step == nullptr) return;
-    step->recorder.note_discard(tensor.spec->key_of(range));
+    step->recorder.note_discard(tensor.key_of(range));
     tensor.for_each_overlap(tier_.side(), range, [&](const Block& block) {
       if (block.range == range || overlap_of(block.range, range) != block.range) return;
-      step->recorder.note_discard(tensor.spec->key_of(block.range));
+      step->recorder.note_discard(tensor.key_of(block.range));
     });
   }
 
@@ -335,7 +336,7 @@ class StepRunner {
   }
 
   void fetch_due(OpenStep& step) noexcept {
-    if (held_back_) return;
+    if (held_back_ || (step.all_there && step.frees_before == tier_.frees())) return;
     const bool into_next_step = step.history->followed_by_itself && !defragments(step);
     step.cursor.fetch_due(into_next_step, [&](const RecordedAccess& access) {
       bool done = true;

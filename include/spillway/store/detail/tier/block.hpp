@@ -82,14 +82,13 @@ struct Block : ListHook<Block>, ListHook<KeptBlocks> {
   Intent intent = Intent::cache;
   bool writer = false;
   bool resident = false;  ///< One of its `leases` is only there to keep its memory.
+  bool alone = false;  ///< No other on its side has been loaded with its bytes since it claimed them.
   bool listed_dirty = false;
+  bool fetched = false;  ///< Since its last use.
   Direction direction = Direction::read;  ///< Of its latest transfer, as is the error.
-  std::optional<Error> error;
-  void* transfer = nullptr;  ///< The tier's own record of the one that is running.
 
   KeptBlocks* kept_by = nullptr;
   std::uint32_t hinted_at = 0;
-  bool fetched = false;  ///< Since its last use.
 
   /// EvictionOrder's.
   struct {
@@ -101,6 +100,9 @@ struct Block : ListHook<Block>, ListHook<KeptBlocks> {
     std::set<EvictionRank>::iterator position;
     std::set<EvictionRank>::node_type node;  ///< While out of the queue, to return for free.
   } rank;
+
+  std::optional<Error> error;
+  void* transfer = nullptr;  ///< The tier's own record of the one that is running.
 
   bool leased() const { return leases > (resident ? 1 : 0); }
   bool placed() const { return state != BlockState::unplaced; }

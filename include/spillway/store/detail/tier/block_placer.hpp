@@ -152,11 +152,12 @@ class BlockPlacer {
   bool take_or_replace(Block& block, bool even_needed) {
     if (pool_.take(block)) return true;
     if (pool_.missing_for(block) == 0 && !pool_.renewal_stalls() &&
-        pool_.free_bytes() > blocks_.budget.total_bytes / 32 + 2 * block.size) {
+        pool_.free_bytes() > blocks_.budget.total_bytes / 64 + 2 * block.size) {
       return false;  // Much is free, in scraps, and a renewal wins it back.
     }
-    order_.nominate(blocks_.transfers.can_write(),
-                    [&](const Block& other) { return pool_.fit(other, block) == Fit::tight; });
+    const auto suits = [&](const Block& other) { return pool_.fit(other, block) == Fit::tight; };
+    const float most_ratio = pool_.renewal_stalls() ? 3 : 1.25F;
+    if (!order_.nominate(block.size, most_ratio, blocks_.transfers.can_write(), suits) && !even_needed) return false;
     const Block* dirty = nullptr;  // A colder one must have its turn too.
     if (blocks_.transfers.can_write() && !even_needed) {
       order_.visit_from_front(true, [&](const Block& first) { return dirty = &first, false; });

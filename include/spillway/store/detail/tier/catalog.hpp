@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <map>
 #include <memory>
@@ -15,8 +16,9 @@ namespace spillway::detail {
 class Catalog {
  public:
   /// Changes nothing if it throws. Without `named`, only the caller can find the tensor.
-  Tensor& add(std::shared_ptr<const TensorSpec> spec, bool named = true) {
-    if (named) check_unused(spec->name);
+  Tensor& add(std::string_view name, const TensorSpec::Form& form, bool named = true) {
+    if (named) check_unused(name);
+    auto spec = spec_for(name, form);
     if (free_slots_.empty()) {
       if (free_slots_.capacity() <= slots_.size()) free_slots_.reserve(2 * slots_.size() + 16);
       slots_.emplace_back();
@@ -52,7 +54,8 @@ class Catalog {
   }
 
   /// Gives a tensor another shape. Changes nothing if it throws.
-  void respecify(Tensor& tensor, std::shared_ptr<const TensorSpec> spec) {
+  void respecify(Tensor& tensor, const TensorSpec::Form& form) {
+    auto spec = spec_for(tensor.spec->name, form);
     ++counts_by_size_[spec->bytes()];
     uncount(tensor);
     auto name = by_name_.extract(tensor.spec->name);
@@ -148,6 +151,12 @@ class Catalog {
   }
 
  private:
+  std::shared_ptr<const TensorSpec> spec_for(std::string_view name, const TensorSpec::Form& form) {
+    auto& known = recent_forms_[(static_cast<std::uint64_t>(form.shape.elements()) * 0x9E3779B97F4A7C15) >> 58];
+    if (!known || *known != form) known = std::make_shared<const TensorSpec::Form>(form);
+    return std::make_shared<const TensorSpec>(name, known);
+  }
+
   void uncount(const Tensor& tensor) noexcept {
     const auto alike = counts_by_size_.find(tensor.bytes);
     if (--alike->second == 0) counts_by_size_.erase(alike);
@@ -162,6 +171,7 @@ class Catalog {
   std::vector<std::unique_ptr<Tensor>> slots_;
   std::vector<std::uint32_t> free_slots_;  ///< It has room for all of them.
   std::unordered_map<std::string_view, Tensor*> by_name_;
+  std::array<std::shared_ptr<const TensorSpec::Form>, 64> recent_forms_;
   std::multimap<const Tensor*, std::string> aliases_;
   std::unordered_map<std::uint64_t, std::size_t> counts_by_size_;
   /// From an arbitrary start, so that stores' ids differ, which leaves 2^63 before it would wrap.

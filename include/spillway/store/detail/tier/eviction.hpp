@@ -19,9 +19,6 @@ class EvictionOrder {
   using Queue = std::set<EvictionRank>;
 
  public:
-  /// More than any pool's patience, for a block that must not be passed over again.
-  static constexpr std::uint16_t overdue = 1U << 15;
-
   /// What a new block needs, so that nothing after this allocates.
   Queue::node_type make_node() {
     if (last_counted_ != 0) history_.reserve_for(blocks() + 1);
@@ -58,31 +55,21 @@ class EvictionOrder {
     }
   }
 
-  /// Moves to the front the least worthy of some blocks that may go and for which `suits` holds.
-  /// One that is worth less still, but has too often not suited, goes before it.
+  /// Moves to the front the least worthy of some blocks for which `suits` holds, to make room for
+  /// one of `size`. Returns false, and moves none, once those have for a while been worth more than
+  /// `most_ratio` times the others: then this size deserves more of the memory.
   template <class Suits>
-  void nominate(bool dirty_ones, Suits suits) noexcept {
-    if (!forecasts()) return;
-    struct Least {
-      Block* block = nullptr;
-      float worth = HUGE_VALF;
-    } of_all, suitable;
-    const bool every_one = blocks() <= sample_size;
-    for (std::size_t i = 0; i < std::min(blocks(), sample_size); ++i) {
-      random_ = random_ * 6364136223846793005 + 1442695040888963407;
-      const Entry& entry = entries_[every_one ? i : ((random_ >> 32) * blocks()) >> 32];
-      const float worth = forecast_.worth(entry.uses);
-      if (worth >= suitable.worth) continue;
-      Block& block = *entry.block;
-      if (!block.idle() || group_of(block) != 0 || (block.dirty() && !dirty_ones)) continue;
-      if (worth < of_all.worth) of_all = {&block, worth};
-      if (suits(block)) suitable = {&block, worth};
+  bool nominate(std::size_t size, float most_ratio, bool dirty_ones, Suits suits) noexcept {
+    if (!forecasts()) return true;
+    const auto [suitable, other] = least_worthy(dirty_ones, suits);
+    if (other.block != nullptr) {
+      constexpr float tiny = 1e-9F;
+      float& pressure = pressures_[(size * 0x9E3779B97F4A7C15) >> 58];
+      pressure += (std::clamp(std::log2((suitable.worth + tiny) / (other.worth + tiny)), -2.0F, 2.0F) - pressure) / 16;
+      if (suitable.block == nullptr || (pressure > std::log2(most_ratio) && suitable.worth > other.worth)) return false;
     }
     if (suitable.block != nullptr) move_to_front(*suitable.block);
-    if (of_all.block == suitable.block) return;
-    if (suitable.block != nullptr && ++of_all.block->rank.passed_over < patience) return;
-    of_all.block->rank.passed_over = overdue;
-    move_to_front(*of_all.block);
+    return true;
   }
 
   /// Call when a block has become idle, or an idle one has changed.
@@ -106,8 +93,8 @@ class EvictionOrder {
   Block* next(Choice choice) noexcept {
     Block* best = first_of_both(choice.dirty);
     if (best != nullptr && best->rank.stamp > first_stamp && !best->needed() && forecasts()) {
-      nominate(choice.dirty, [](const Block&) { return true; });
-      best = first_of_both(choice.dirty);
+      Block* const least = least_worthy(choice.dirty, [](const Block&) { return true; })[0].block;
+      if (least != nullptr) move_to_front(*(best = least));
     }
     return best != nullptr && (choice.needed || !best->needed()) ? best : nullptr;
   }
@@ -128,7 +115,6 @@ class EvictionOrder {
   static constexpr std::int8_t dirty = 1;
   static constexpr int first_reversed_group = 2;
   static constexpr std::size_t sample_size = 256;
-  static constexpr std::uint16_t patience = 12;
   /// Uses are stamped upward from this, and blocks that are moved to the front downward.
   static constexpr std::uint64_t first_stamp = std::uint64_t{1} << 62;
 
@@ -140,13 +126,35 @@ class EvictionOrder {
   /// The forecast's time stands still between counted uses, so it soon stops having a say.
   bool forecasts() const { return clock_ - last_counted_ < 16 * blocks() + 4096; }
 
+  struct Candidate {
+    Block* block = nullptr;
+    float worth = HUGE_VALF;
+  };
+  /// Of a sample of the blocks that may go: among those that suit, and among the others.
+  template <class Suits>
+  std::array<Candidate, 2> least_worthy(bool dirty_ones, Suits suits) noexcept {
+    std::array<Candidate, 2> least;
+    const bool every_one = blocks() <= sample_size;
+    for (std::size_t i = 0; i < std::min(blocks(), sample_size); ++i) {
+      random_ = random_ * 6364136223846793005 + 1442695040888963407;
+      const Entry& entry = entries_[every_one ? i : ((random_ >> 32) * blocks()) >> 32];
+      const float worth = forecast_.worth(entry.uses);
+      if (worth >= least[0].worth && (worth >= least[1].worth || least[1].block == nullptr)) continue;
+      Block& block = *entry.block;
+      if (!block.idle() || group_of(block) != 0 || (block.dirty() && !dirty_ones)) continue;
+      Candidate& rival = least[suits(block) ? 0 : 1];
+      if (worth < rival.worth) rival = {&block, worth};
+    }
+    return least;
+  }
+
   void move_to_front(Block& block) noexcept {
     block.rank.stamp = --front_;
     requeue(block);
   }
 
   static std::uint64_t key_of(const Block& block) {
-    return block.tensor->spec->key_of(block.range);
+    return block.tensor->key_of(block.range);
   }
   static std::int8_t queue_of(const Block& block) { return block.dirty() ? dirty : clean; }
   static int group_of(const Block& block) {
@@ -198,6 +206,7 @@ return {group, group >= first_reversed_group ? ~stamp : stamp, &block};
 
   std::array<Queue, 2> queues_;
   std::vector<Entry> entries_;
+  std::array<float, 64> pressures_{};  ///< By a hash of the size.
   UseForecast forecast_;
   UseHistory history_{forecast_};
   std::uint64_t clock_ = first_stamp;

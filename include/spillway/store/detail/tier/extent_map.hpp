@@ -28,7 +28,8 @@ struct Home {
   Kind kind = Kind::zeros;
   std::shared_ptr<void> holder{};  ///< The file or the swapped value, which only `host/` knows.
   std::uint64_t shift = 0;         ///< Takes an offset in the tensor to one in the holder, wrapping.
-  std::shared_ptr<const Strides> strides{};  ///< With these, that offset is in the joined runs.
+  /// With these, that offset is in the joined runs. The holder keeps them.
+  const Strides* strides = nullptr;
 
   friend bool operator==(const Home&, const Home&) = default;
 };
@@ -44,12 +45,13 @@ class ExtentMap {
     friend bool operator==(const Contents&, const Contents&) = default;
   };
 
-  explicit ExtentMap(std::uint64_t bytes) : bytes_(bytes) { pieces_.emplace(0, Contents{}); }
+  explicit ExtentMap(std::uint64_t bytes) : bytes_(bytes) {}
 
   /// Calls `visit(extent, contents)` for each piece of `range`, in order.
   template <class Visit>
   void for_each(Extent range, Visit visit) const {
-    auto piece = std::prev(pieces_.upper_bound(range.offset));
+    if (!pieces_) return range.bytes != 0 ? void(visit(range, whole_)) : void();
+    auto piece = std::prev(pieces_->upper_bound(range.offset));
     for (std::uint64_t at = range.offset; at < range.end(); ++piece) {
       const std::uint64_t end = std::min(end_of(piece), range.end());
       visit(Extent{at, end - at}, piece->second);
@@ -86,37 +88,42 @@ class ExtentMap {
   using Pieces = std::map<std::uint64_t, Contents>;
 
   std::uint64_t end_of(Pieces::const_iterator piece) const {
-    return ++piece == pieces_.end() ? bytes_ : piece->first;
+    return ++piece == pieces_->end() ? bytes_ : piece->first;
   }
 
   template <class Edit>
   void change(Extent range, Edit edit) {
     if (range.bytes == 0) return;
-    const auto first = split(range.offset);
-    const auto last = split(range.end());
-    for (auto piece = first; piece != last; ++piece) {
-      const std::uint64_t bytes = end_of(piece) - piece->first;
-      Contents& contents = piece->second;
+    const auto apply = [&](Contents& contents, std::uint64_t bytes) {
       if (contents.changed != nullptr) contents.changed->changed_bytes -= bytes;
       edit(contents);
       if (contents.changed != nullptr) contents.changed->changed_bytes += bytes;
+    };
+    if (!pieces_ && range.bytes == bytes_) return apply(whole_, bytes_);
+    if (!pieces_) {
+      pieces_ = std::make_unique<Pieces>(Pieces{{0, whole_}});
+      whole_ = {};
     }
-    for (auto piece = first == pieces_.begin() ? std::next(first) : first;
-         piece != pieces_.end() && piece->first <= range.end();) {
-      piece = std::prev(piece)->second == piece->second ? pieces_.erase(piece) : std::next(piece);
+    const auto first = split(range.offset);
+    const auto last = split(range.end());
+    for (auto piece = first; piece != last; ++piece) apply(piece->second, end_of(piece) - piece->first);
+    for (auto piece = first == pieces_->begin() ? std::next(first) : first;
+         piece != pieces_->end() && piece->first <= range.end();) {
+      piece = std::prev(piece)->second == piece->second ? pieces_->erase(piece) : std::next(piece);
     }
   }
 
   /// The piece that begins at `offset`.
   Pieces::iterator split(std::uint64_t offset) {
-    if (offset == bytes_) return pieces_.end();
-    const auto piece = std::prev(pieces_.upper_bound(offset));
+    if (offset == bytes_) return pieces_->end();
+    const auto piece = std::prev(pieces_->upper_bound(offset));
     return piece->first == offset ? piece
-                                  : pieces_.emplace_hint(std::next(piece), offset, piece->second);
+                                  : pieces_->emplace_hint(std::next(piece), offset, piece->second);
   }
 
   std::uint64_t bytes_;
-  Pieces pieces_;
+  Contents whole_;  ///< Until it is first cut. Most tensors never are.
+  std::unique_ptr<Pieces> pieces_;
 };
 
 }  // namespace spillway::detail

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <string>
 
-#include <spillway/core/detail/checksum.hpp>
 #include <spillway/core/detail/extent_set.hpp>
 #include <spillway/store/types.hpp>
 
@@ -28,23 +28,26 @@ constexpr Extent overlap_of(Extent a, Extent b) {
 
 /// The part of a tensor that only `resize` changes, by replacing it. Recordings share it, and may outlive the tensor.
 struct TensorSpec {
-  std::string name;
-  DType dtype;
-  Shape shape;
-  bool grows = false;
-  std::uint64_t key = checksum(name);
+  /// What many tensors of a model have in common, and so share.
+  struct Form {
+    DType dtype;
+    Shape shape;
+    bool grows;
 
-  std::uint64_t bytes() const { return bytes_of(shape.elements()); }
+    std::uint64_t bytes() const { return dtype.bytes(shape.elements()); }
+    friend bool operator==(const Form&, const Form&) = default;
+  };
+  TensorSpec(std::string_view called, std::shared_ptr<const Form> shared) : name(called), form(std::move(shared)) {}
+
+  std::string name;
+  std::shared_ptr<const Form> form;
+  const DType& dtype = form->dtype;
+  const Shape& shape = form->shape;
+
+  std::uint64_t bytes() const { return form->bytes(); }
   std::uint64_t bytes_of(std::int64_t elements) const { return dtype.bytes(elements); }
   std::int64_t elements_in(std::uint64_t bytes) const {
     return static_cast<std::int64_t>(bytes / dtype.block_bytes() * dtype.block_elements());
-  }
-
-  /// The same for the same name and bytes, on every rank and after an erase. Plans go by it.
-  std::uint64_t key_of(Extent range) const {
-    constexpr std::uint64_t odd = 0x9E3779B97F4A7C15;
-    const std::uint64_t mixed = (key ^ range.offset) * odd;
-    return ((mixed ^ (mixed >> 29)) + range.bytes) * odd;
   }
 
   /// "w", "w[0:128]" for rows, or "w (bytes 0 to 64)".
@@ -85,7 +88,7 @@ struct Slice {
     const Shape all = shape(spec);
     if (all.rank() == 0) refuse(spec, "rows", begin, end, "a scalar has no rows");
     check_bounds(spec, "rows", begin, end, all[0]);
-    if (end - begin == all[0] && !spec.grows) return *this;
+    if (end - begin == all[0] && !spec.form->grows) return *this;
     const std::int64_t width = all.elements(1);
     if (width == 0) {
       return {Cut::empty_rows,

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include <spillway/core/detail/checksum.hpp>
 #include <spillway/store/detail/tier/extent_map.hpp>
 
 namespace spillway::detail {
@@ -27,19 +28,25 @@ struct Tensor {
   Tensor(std::shared_ptr<const TensorSpec> described, std::uint64_t number, std::uint32_t place)
       : serial(number),
         bytes(described->bytes()),
+        name_key(checksum(described->name)),
+        growth(described->form->grows ? std::make_unique<Growth>() : nullptr),
         slot(place),
         spec(std::move(described)),
-        contents(spec->grows ? Growth::most_bytes : bytes),
-        growth(spec->grows ? std::make_unique<Growth>() : nullptr) {}
+        contents(growth ? Growth::most_bytes : bytes) {}
+  Tensor(const Tensor&) = delete;
+  Tensor& operator=(const Tensor&) = delete;
 
   std::uint64_t serial;  ///< 0 once it is erased.
   std::uint64_t bytes;
+  std::uint64_t name_key;
+  std::unique_ptr<Growth> growth;
   std::uint64_t write_count = 0;
   int leases = 0;
   int writers = 0;
   int filling = 0;
   std::uint32_t slot;
   std::uint32_t tag = 0;
+  std::uint16_t file_phase = 0;  ///< Its offset in its file, modulo the drive's alignment.
   std::uint8_t alignment = lease_alignment;
   bool attached : 1 = false;
   bool pending : 1 = false;       ///< An optimizer's step has yet to reach it.
@@ -47,6 +54,13 @@ struct Tensor {
   bool hidden : 1 = false;        ///< It is the store's own, and not listed.
   bool made_in_step : 1 = false;  ///< So the next step is likely to want its memory again.
   bool lease_copy : 1 = false;    ///< It ends with its one lease.
+
+  /// What few tensors have.
+  struct Extras {
+    std::weak_ptr<const void> owner;
+    /// Where each attached extent after the first begins in the tensor, and its `file_phase`.
+    std::vector<std::pair<std::uint64_t, std::uint16_t>> later_phases;
+  };
 
  private:
   /// Blocks are sorted by size class first, so that a search for overlaps knows how far back to
@@ -59,26 +73,37 @@ struct Tensor {
     friend auto operator<=>(const Key&, const Key&) = default;
   };
   static constexpr int groups_per_side = 64;
-  static Key key_of(Side side, Extent range) {
+  static Key place_of(Side side, Extent range) {
     const auto size_class = static_cast<int>(std::bit_width(range.bytes));
     return {static_cast<int>(side) * groups_per_side + size_class, range.offset, range.bytes};
   }
   std::map<Key, Block> blocks_;
+  std::map<Key, Block>::iterator last_found_ = blocks_.end();  ///< Tiles come in order.
+  std::unique_ptr<Extras> extras_;
 
  public:
   std::shared_ptr<const TensorSpec> spec;
   ExtentMap contents;
-  std::weak_ptr<const void> owner;
-  std::unique_ptr<Growth> growth;
-  /// Where each attached extent begins in the tensor, and in its file.
-  std::vector<std::pair<std::uint64_t, std::uint64_t>> file_offsets;
+
+  Extras& extras() { return *(extras_ ? extras_ : extras_ = std::make_unique<Extras>()); }
+  bool has_owner() const { return extras_ && !extras_->owner.expired(); }
+
+  /// The same for the same name and bytes, on every rank and after an erase. Plans go by it.
+  std::uint64_t key_of(Extent range) const {
+    constexpr std::uint64_t odd = 0x9E3779B97F4A7C15;
+    const std::uint64_t mixed = (name_key ^ range.offset) * odd;
+    return ((mixed ^ (mixed >> 29)) + range.bytes) * odd;
+  }
 
   /// How far a byte lies past an aligned place in the file that it was attached to.
   std::size_t head_of(std::uint64_t offset) const {
-    const auto after = std::partition_point(file_offsets.begin(), file_offsets.end(),
-                                            [&](const auto& one) { return one.first <= offset; });
-    if (after == file_offsets.begin()) return offset % store_alignment;
-    return (after[-1].second + offset - after[-1].first) % store_alignment;
+    std::uint16_t phase = file_phase;
+    if (extras_) {
+      const auto& later = extras_->later_phases;
+      const auto after = std::partition_point(later.begin(), later.end(), [&](const auto& one) { return one.first <= offset; });
+      if (after != later.begin()) phase = after[-1].second;
+    }
+    return (phase + offset) % store_alignment;
   }
   /// The bytes of a block for `range`. Those of a growing tensor keep one size for a while.
   std::uint64_t room_for(Extent range) const {
@@ -87,13 +112,19 @@ struct Tensor {
   }
 
   Block* find(Side side, Extent range) {
-    const auto found = blocks_.find(key_of(side, range));
-    return found == blocks_.end() ? nullptr : &found->second;
+    const Key key = place_of(side, range);
+    const auto is_it = [&] { return last_found_ != blocks_.end() && last_found_->first == key; };
+    if (!is_it() && last_found_ != blocks_.end()) ++last_found_;
+    if (!is_it()) last_found_ = blocks_.find(key);
+    return last_found_ == blocks_.end() ? nullptr : &last_found_->second;
   }
   Block& add(Side side, Extent range) {
-    return blocks_.try_emplace(key_of(side, range), *this, side, range).first->second;
+    return blocks_.try_emplace(place_of(side, range), *this, side, range).first->second;
   }
-  void remove(const Block& block) { blocks_.erase(key_of(block.side, block.range)); }
+  void remove(const Block& block) {
+    blocks_.erase(place_of(block.side, block.range));
+    last_found_ = blocks_.end();
+  }
   bool has_blocks() const { return !blocks_.empty(); }
 
   template <class Visit>
@@ -200,7 +231,7 @@ struct Range {
   Extent bytes() const { return slice.bytes(); }
   Shape shape() const { return slice.shape(spec()); }
   std::int64_t first_row() const { return slice.first_row(spec()); }
-  std::uint64_t key() const { return spec().key_of(bytes()); }
+  std::uint64_t key() const { return tensor->key_of(bytes()); }
   std::string label() const { return spec().label(bytes()); }
 
   Range rows(std::int64_t begin, std::int64_t end) const {

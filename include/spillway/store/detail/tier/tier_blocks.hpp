@@ -38,6 +38,7 @@ class TierBlocks {
   const IntrusiveList<Block>& dirty_blocks() const { return dirty_; }
   bool has_device_copies() const { return copies_ != 0; }
   bool anything_moving() const { return transfers.running() || copies_ != 0 || pool.busy(); }
+  std::uint64_t frees() const { return frees_; }
   std::uint64_t write_failures() const { return write_failures_; }
   const Error& write_error() const { return *write_error_; }
 
@@ -137,7 +138,7 @@ class TierBlocks {
       return order.update(block);
     }
     order.remove(block);
-    if (block.memory != nullptr) pool.give_back(block);
+    if (block.memory != nullptr) pool.give_back(block), ++frees_;
     block.unplace();
     if (block.awaited == 0 || block.intent == Intent::leaving) set_intent(block, Intent::cache);
     unused_.push_back(block);
@@ -148,8 +149,10 @@ class TierBlocks {
 
   /// Makes a ready block the holder of its bytes.
   void claim(Block& block) {
+    const bool again = block.alone && block.changed_bytes == block.range.bytes;
     block.tensor->contents.claim(block);
-    outdate(*block.tensor, block.range, &block);
+    if (!again) outdate(*block.tensor, block.range, &block);
+    block.alone = true;
     block.make_current();
     list_if_dirty(block);
   }
@@ -159,6 +162,7 @@ class TierBlocks {
     tensor.for_each_overlap(side(), range, [&](Block& other) {
       if (&other == except) return;
       other.outdate();
+      other.alone = false;
       settle(other);
     });
   }
@@ -200,6 +204,7 @@ class TierBlocks {
   /// A range that grows or slides would otherwise leave a trail of copies behind it.
   void drop_smaller_copies(Block& block) noexcept {
     block.tensor->for_each_overlap(side(), block.range, [&](Block& other) {
+      other.alone = false;
       const bool smaller = &other != &block && other.range.bytes <= block.range.bytes;
       if (smaller && !other.dirty() && !other.needed()) evict(other);
     });
@@ -293,6 +298,7 @@ class TierBlocks {
   std::size_t limit_bytes_ = 0;
   bool shrinking_ = false;
   int copies_ = 0;
+  std::uint64_t frees_ = 0;
   std::uint64_t write_failures_ = 0;
   std::optional<Error> write_error_;
 };
