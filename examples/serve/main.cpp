@@ -1,5 +1,6 @@
-// A server's loop. Two workers answer six conversations, whose KV caches grow, go to disk while they
-// wait, and come back. Meanwhile a second model comes and goes, and the budget shrinks and grows.
+// A server's loop. Two workers answer six conversations, whose KV caches grow, go to disk while
+// they wait, and come back. Meanwhile a second model comes and goes, and the budget shrinks and
+// grows.
 #include <array>
 #include <cstdio>
 #include <future>
@@ -32,7 +33,8 @@ Model load(Store& store, const std::string& name) {
   for (int i = 0; i < layer_count; ++i) {
     model.layers.push_back(store.create(name + std::to_string(i), DType::f32, {width, width}));
     const auto lease = store.overwrite(model.layers.back());
-    for (float& value : lease.view().as<float>()) value = static_cast<float>(random() >> 56) - 127.5F;
+    for (float& value : lease.view().as<float>())
+      value = static_cast<float>(random() >> 56) - 127.5F;
   }
   return model;
 }
@@ -93,7 +95,8 @@ void serve(const std::string& swap_dir, std::size_t budget, int tokens) {
   store.set_budget(budget);
   reply_to_all(main, main);
 
-  nlohmann::json report = {{"peak_bytes", store.stats().peak_bytes}, {"used_bytes_when_halved", used_when_halved}};
+  nlohmann::json report = {{"peak_bytes", store.stats().peak_bytes},
+                           {"used_bytes_when_halved", used_when_halved}};
   for (const Conversation& chat : chats) report["results"].push_back(chat.state.sum());
   for (const StepStats& step : store.step_stats()) {
     report["models"][step.name] = {{"tokens", step.steps},
@@ -107,14 +110,15 @@ void serve(const std::string& swap_dir, std::size_t budget, int tokens) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return cli::run("spillway-serve", "Conversations that take turns in one budget.", [&](CLI::App& app) {
-    std::string swap_dir;
-    std::string budget = "4MiB";
-    int tokens = 100;
-    app.add_option("--swap-dir", swap_dir)->check(cli::path())->required();
-    app.add_option("--budget", budget);
-    app.add_option("--tokens", tokens, "in each reply")->transform(cli::at_least(1));
-    app.parse(argc, argv);
-    serve(swap_dir, parse_bytes(budget), tokens);
-  });
+  return cli::run(
+      "spillway-serve", "Conversations that take turns in one budget.", [&](CLI::App& app) {
+        std::string swap_dir;
+        std::string budget = "4MiB";
+        int tokens = 100;
+        app.add_option("--swap-dir", swap_dir)->check(cli::path())->required();
+        app.add_option("--budget", budget);
+        app.add_option("--tokens", tokens, "in each reply")->transform(cli::at_least(1));
+        app.parse(argc, argv);
+        serve(swap_dir, parse_bytes(budget), tokens);
+      });
 }

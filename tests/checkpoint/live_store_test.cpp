@@ -20,7 +20,9 @@ TEST_CASE("a tensor that is written during a save fails it, and the older one st
     return 0;
   });
   check_error(Errc::busy, [&] { return model.save(dir.path(), 2, 1); }, "another thread wrote");
-  check_error(Errc::busy, [&] { write_safetensors(model.store, file, model.extra); }, "another thread wrote");
+  check_error(
+      Errc::busy, [&] { write_safetensors(model.store, file, model.extra); },
+      "another thread wrote");
   CHECK(contents(file) == "old");
   CHECK(Versioned().load(dir.path()) == 1);
 }
@@ -54,14 +56,16 @@ TEST_CASE("a store whose swap is full can still be saved") {
   });
   TensorStore<> other({.budget = 1_MiB});
   attach_safetensors(other, save_checkpoint(store, dir.path() / "run", tensors));
-  for (std::size_t i = 0; i < tensors.size(); ++i) CHECK(holds(other, other.find(std::to_string(i)), i));
+  for (std::size_t i = 0; i < tensors.size(); ++i)
+    CHECK(holds(other, other.find(std::to_string(i)), i));
 }
 
 TEST_CASE("a file that is replaced while it is attached gives one version or an error") {
   const TempDir dir;
   const fs::path path = dir.path() / "model.safetensors", next = dir.path() / "next";
   TensorStore<> source({.budget = 1_MiB});
-  const std::vector<TiledTensor> tensors{{source.create("a", DType::u8, {100})}, {source.create("b", DType::u8, {100})}};
+  const std::vector<TiledTensor> tensors{{source.create("a", DType::u8, {100})},
+                                         {source.create("b", DType::u8, {100})}};
   for (int nth = 0; nth < 4; ++nth) {
     for (const std::uint64_t version : {1U, 2U}) {
       for (const TiledTensor& tensor : tensors) fill(source, tensor.id, version);
@@ -96,7 +100,8 @@ TEST_CASE("an attached checkpoint is checked against its checksums") {
   attach_safetensors(store, saved, {.prefix = "old/"});
   const TensorId attached = store.find("old/w");
   CHECK(holds(store, store.rows(attached, 0, 500), 1));
-  check_error(Errc::corrupt, [&] { return store.read(store.rows(attached, 999, 1000)); }, shard_file);
+  check_error(
+      Errc::corrupt, [&] { return store.read(store.rows(attached, 999, 1000)); }, shard_file);
   check_error(Errc::corrupt, [&] { return store.read(attached); });
 }
 
@@ -104,10 +109,12 @@ TEST_CASE("1,100 shards load under 1,024 descriptors, and one that we replace st
   isolated("", [] {
     const TempDir dir;
     const auto name = [](std::size_t i) {
-      return detail::concat("model-", std::to_string(100'001 + i).substr(1), "-of-01100.safetensors");
+      return detail::concat("model-", std::to_string(100'001 + i).substr(1),
+                            "-of-01100.safetensors");
     };
     for (std::size_t i = 0; i < 1100; ++i) {
-      std::string header = detail::concat(R"({"t)", i, R"(":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}})");
+      std::string header =
+          detail::concat(R"({"t)", i, R"(":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}})");
       header.resize(120, ' ');
       dir.write(name(i), std::string("\x78\0\0\0\0\0\0\0", 8) + header + static_cast<char>(i));
     }
@@ -116,7 +123,8 @@ TEST_CASE("1,100 shards load under 1,024 descriptors, and one that we replace st
     attach_safetensors(store, dir.path());
     write_safetensors(store, dir.path() / name(999), {{store.find("t0")}});
     for (std::size_t i = 0; i < 1100; ++i) {
-      expect(holds(store, store.find(detail::concat('t', i)), std::array{static_cast<std::byte>(i)}));
+      expect(
+          holds(store, store.find(detail::concat('t', i)), std::array{static_cast<std::byte>(i)}));
     }
   });
 }

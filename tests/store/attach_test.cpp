@@ -56,20 +56,24 @@ TEST_CASE("a rank's part is attached by its layout, read in few requests and nev
   const auto file = random_bytes(8 + DType::i32.bytes(shape.elements()), 1);
   const auto path = dir.write("whole", file);
   if (GENERATE(false, true)) drop_from_cache(path);
-  const Placements placements = GENERATE(Placements{Shard{0}, Shard{1}}, Placements{Shard{1}, Replicate{}},
-                                         Placements{StridedShard{1, 3}, Replicate{}});
+  const Placements placements =
+      GENERATE(Placements{Shard{0}, Shard{1}}, Placements{Shard{1}, Replicate{}},
+               Placements{StridedShard{1, 3}, Replicate{}});
   const Layout layout(DType::i32, shape, {2, 2}, placements);
   for (int rank = 0; rank < 4; ++rank) {
     const Shape local = layout.local_shape(rank);
     std::vector<std::byte> expected(DType::i32.bytes(local.elements()));
     for (const LayoutPiece& piece : layout.pieces(rank)) {
-      detail::Runs runs(DType::i32, {piece.box.sizes, piece.box.offsets, piece.local_offsets}, shape, local);
-      for (; !runs.ended(); runs.advance(runs.bytes())) std::memcpy(&expected[runs.to()], &file[8 + runs.from()], runs.bytes());
+      detail::Runs runs(DType::i32, {piece.box.sizes, piece.box.offsets, piece.local_offsets},
+                        shape, local);
+      for (; !runs.ended(); runs.advance(runs.bytes()))
+        std::memcpy(&expected[runs.to()], &file[8 + runs.from()], runs.bytes());
     }
     TensorStore<> store({.budget = 2_MiB});
     const TensorId id = attach_part(store, "part", layout, rank, path, 8);
     const std::size_t row_bytes = DType::i32.bytes(local.elements(1));
-    CHECK(holds(store, store.rows(id, 1, 3), std::span(expected).subspan(row_bytes, 2 * row_bytes)));
+    CHECK(
+        holds(store, store.rows(id, 1, 3), std::span(expected).subspan(row_bytes, 2 * row_bytes)));
     CHECK(holds(store, id, expected));
     CHECK(store.stats().io.requests < 100);
   }
@@ -81,10 +85,12 @@ TEST_CASE("data at 32 modulo 64 stays where it lands, if that alignment will do"
   const auto path = dir.write("model", file);
   drop_from_cache(path);
   TensorStore<> store({.budget = 1_MiB});
-  const auto lease = store.read(store.attach("at 32", DType::u8, {90'000}, path, 96, {.alignment = 32}));
+  const auto lease =
+      store.read(store.attach("at 32", DType::u8, {90'000}, path, 96, {.alignment = 32}));
   CHECK(reinterpret_cast<std::uintptr_t>(lease.bytes().data()) % 4096 == 96);
   CHECK(same_bytes(lease.bytes(), std::span(file).subspan(96, 90'000)));
-  const auto moved = store.read(store.attach("at 8", DType::u8, {90'000}, path, 104, {.alignment = 32}));
+  const auto moved =
+      store.read(store.attach("at 8", DType::u8, {90'000}, path, 104, {.alignment = 32}));
   CHECK(detail::is_aligned(moved.bytes().data(), 32));
   CHECK(same_bytes(moved.bytes(), std::span(file).subspan(104, 90'000)));
 }
@@ -102,7 +108,8 @@ TEST_CASE("what is in the page cache is taken from there, and nothing is added")
       return Fault::none;
     });
     TensorStore<CpuAccelerator, FaultyIo> store({.budget = 4_MiB, .io = {direct}}, FaultyIo(drive));
-    CHECK(holds(store, store.attach("w", DType::u8, {2_MiB}, path, 13), std::span(file).subspan(13)));
+    CHECK(
+        holds(store, store.attach("w", DType::u8, {2_MiB}, path, 13), std::span(file).subspan(13)));
     return count.load();
   };
   drop_from_cache(path);
@@ -121,7 +128,8 @@ TEST_CASE("a file that is rewritten after the attach is an error") {
   const Weights weights(store, dir, {5000, 5000});
   CHECK(weights.check(store, 0));
   dir.write("weights.bin", random_bytes(10'013, 99));
-  std::filesystem::last_write_time(weights.path, std::filesystem::last_write_time(weights.path) + std::chrono::seconds(1));
+  std::filesystem::last_write_time(
+      weights.path, std::filesystem::last_write_time(weights.path) + std::chrono::seconds(1));
   check_error(Errc::io, [&] { return store.read(weights.ids[1]); }, "weights.bin", "changed");
   CHECK(weights.check(store, 0));
 }
@@ -135,10 +143,12 @@ TEST_CASE("more files than descriptors can be attached, and each stays the same 
     std::vector<TensorId> ids;
     for (std::size_t i = 0; i < 300; ++i) {
       const std::string name = std::to_string(i);
-      ids.push_back(store.attach(name, DType::u8, {5000}, dir.write(name, random_bytes(5000, i)), 0));
+      ids.push_back(
+          store.attach(name, DType::u8, {5000}, dir.write(name, random_bytes(5000, i)), 0));
     }
     store.keep_open(dir.path() / "298");
-    for (const char* name : {"298", "299"}) std::filesystem::rename(dir.write("new", random_bytes(5000, 0)), dir.path() / name);
+    for (const char* name : {"298", "299"})
+      std::filesystem::rename(dir.write("new", random_bytes(5000, 0)), dir.path() / name);
     for (const TensorId id : ids) store.prefetch(id);
     for (std::size_t i = 0; i < 299; ++i) expect(holds(store, ids[i], i));
     expect_error(Errc::io, [&] { return store.read(ids[299]); });

@@ -97,7 +97,8 @@ TEST_CASE("rows are gathered from the drive, from memory and from swap at once")
   CHECK(found == expected);
   CHECK(store.stats().used_bytes == used);
 
-  check_error(Errc::mismatch, [&] { store.gather_rows(id, std::span(rows).first(5), to); }, "u8[5, 300]");
+  check_error(
+      Errc::mismatch, [&] { store.gather_rows(id, std::span(rows).first(5), to); }, "u8[5, 300]");
   const auto lease = store.update(store.rows(id, rows[9], rows[9] + 1));
   check_error(Errc::busy, [&] { store.gather_rows(id, rows, to); });
   for (const std::int64_t outside : {-1, 3000}) {
@@ -164,7 +165,9 @@ TEST_CASE("a tensor grows and shrinks by rows") {
   CHECK(holds(store, first, expected));
   check_error(Errc::invalid_argument, [&] { store.resize(id, -1); });
   check_error(Errc::invalid_argument, [&] { store.resize(first, 9); }, "range");
-  check_error(Errc::invalid_argument, [&] { store.resize(store.create("w", DType::u8, {1}), 2); }, "create_growing");
+  check_error(
+      Errc::invalid_argument, [&] { store.resize(store.create("w", DType::u8, {1}), 2); },
+      "create_growing");
   const auto lease = store.read(first);
   check_error(Errc::busy, [&] { store.resize(id, 9); });
 }
@@ -177,7 +180,8 @@ TEST_CASE("conversations take turns with few demand fetches, no new plans and sm
   const Weights weights(store, dir, std::vector<std::size_t>(8, 100_KiB));
   std::array<std::vector<TensorId>, 3> chats;
   for (std::size_t i = 0; i < 24; ++i) {
-    const TensorId id = store.create_growing(detail::concat("kv", i), DType::u8, {first_tokens, row_bytes});
+    const TensorId id =
+        store.create_growing(detail::concat("kv", i), DType::u8, {first_tokens, row_bytes});
     fill(store, chats[i / 8].emplace_back(id), i);
   }
   const bool grows_first = GENERATE(false, true);
@@ -186,7 +190,8 @@ TEST_CASE("conversations take turns with few demand fetches, no new plans and sm
     if (count == first_tokens + 3) before = store.stats();
     for (std::size_t i = 0; const auto& chat : chats) {
       const auto step = store.step();
-      for (const TensorId id : grows_first ? chat : std::vector<TensorId>()) store.resize(id, count);
+      for (const TensorId id : grows_first ? chat : std::vector<TensorId>())
+        store.resize(id, count);
       for (const TensorId id : chat) {
         store.read(weights.ids[i % 8]).release();
         store.resize(id, count);
@@ -194,8 +199,9 @@ TEST_CASE("conversations take turns with few demand fetches, no new plans and sm
         const auto all = store.read(id);
         REQUIRE(same_bytes(all.bytes().first(4096), random_bytes(4096, i++)));
         for (std::int64_t row = first_tokens; row < count; ++row) {
-          REQUIRE(same_bytes(all.bytes().subspan(static_cast<std::size_t>(row) * row_bytes, row_bytes),
-                             random_bytes(row_bytes, static_cast<std::uint64_t>(row + 1))));
+          REQUIRE(
+              same_bytes(all.bytes().subspan(static_cast<std::size_t>(row) * row_bytes, row_bytes),
+                         random_bytes(row_bytes, static_cast<std::uint64_t>(row + 1))));
         }
       }
     }
@@ -211,7 +217,8 @@ TEST_CASE("a smaller budget takes effect as leases end, and a larger one is used
   const TempDir dir;
   TensorStore<> store({.budget = 32_MiB, .swap_dirs = {dir.path()}});
   std::vector<TensorId> ids;
-  for (std::size_t i = 0; i < 7; ++i) fill(store, ids.emplace_back(store.create(std::to_string(i), DType::u8, {4_MiB})), i);
+  for (std::size_t i = 0; i < 7; ++i)
+    fill(store, ids.emplace_back(store.create(std::to_string(i), DType::u8, {4_MiB})), i);
   store.flush();
   auto first = store.read(ids[0]), second = store.read(ids[1]);
   store.update(ids[2]).release();
@@ -274,12 +281,14 @@ TEST_CASE("each step name has its figures, and an estimate at any budget") {
   const std::vector<StepStats> steps = store.step_stats();
   REQUIRE(steps.size() == 2);
   CHECK((steps[0].name == "idle" && steps[0].steps == 1 && steps[0].bytes_read == 0));
-  CHECK((steps[1].steps == 3 && steps[1].plans == store.stats().plans && steps[1].bytes_written == 0));
+  CHECK((steps[1].steps == 3 && steps[1].plans == store.stats().plans &&
+         steps[1].bytes_written == 0));
   CHECK(steps[1].demand_fetches == store.stats().demand_fetches);
   CHECK(steps[1].bytes_read >= store.stats().bytes_read);  // Some may be on their way.
   CHECK(steps[1].seconds >= steps[1].stall_seconds);
 
-  const StepEstimate tight = store.estimate("reads", 512_KiB), roomy = store.estimate("reads", 2_MiB);
+  const StepEstimate tight = store.estimate("reads", 512_KiB),
+                     roomy = store.estimate("reads", 2_MiB);
   CHECK((tight.bytes_read >= 1100_KiB && tight.peak_bytes <= 512_KiB));
   CHECK((roomy.bytes_read == 0 && roomy.seconds <= tight.seconds));
   check_error(Errc::over_budget, [&] { return store.estimate("reads", 64_KiB); });
@@ -293,13 +302,16 @@ TEST_CASE("the cache beats LRU on experts, and a long prompt does not flush it")
   const auto misses = [&](bool record, bool prompts) {
     TensorStore<> store({.budget = TensorStore<>::budget_for(layers * experts * 1_KiB)});
     std::vector<TensorId> ids;
-    for (std::size_t i = 0; i < layers * experts; ++i) ids.push_back(store.attach(std::to_string(i), DType::u8, {4096}, path, 0));
+    for (std::size_t i = 0; i < layers * experts; ++i)
+      ids.push_back(store.attach(std::to_string(i), DType::u8, {4096}, path, 0));
     std::mt19937 random(1);
     std::size_t missed = 0;
     for (int token = 0; token < 60; ++token) {
-      for (const TensorId id : prompts && token % 10 == 9 ? ids : std::vector<TensorId>()) store.read(id, {.record = record}).release();
+      for (const TensorId id : prompts&& token % 10 == 9 ? ids : std::vector<TensorId>())
+        store.read(id, {.record = record}).release();
       for (std::size_t i = 0; i < 4 * layers; ++i) {
-        const TensorId id = ids[i / 4 * experts + i % 4 * 8 + (random() % 4 == 0 ? random() % 8 : 0)];
+        const TensorId id =
+            ids[i / 4 * experts + i % 4 * 8 + (random() % 4 == 0 ? random() % 8 : 0)];
         missed += token >= 9 && !store.is_ready(id);
         store.read(id, {.record = record}).release();
       }

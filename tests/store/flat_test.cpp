@@ -11,8 +11,8 @@ using namespace spillway::test;
 
 namespace {
 
-/// Runs `period` to warm up, and then for three times as long. Returns how much the heap grew by then,
-/// and checks that the last period allocated about as often as the first.
+/// Runs `period` to warm up, and then for three times as long. Returns how much the heap grew by
+/// then, and checks that the last period allocated about as often as the first.
 template <class Period>
 std::size_t growth_of(Period period, bool on_this_thread = true) {
   on_test_thread = true;
@@ -47,7 +47,8 @@ TEST_CASE("distinct rows leave nothing behind, and their ids stay valid") {
   const bool record = GENERATE(true, false);
   std::int64_t next = 0;
   CHECK(growth_of([&] {
-          for (int i = 0; i < 4000; ++i, ++next) store.read(store.rows(table, next, next + 1), {.record = record}).release();
+          for (int i = 0; i < 4000; ++i, ++next)
+            store.read(store.rows(table, next, next + 1), {.record = record}).release();
         }) < 64_KiB);
   CHECK(holds(store, first, std::vector<std::byte>(256)));
 }
@@ -60,7 +61,8 @@ TEST_CASE("step names, and new rows in steps, leave nothing behind") {
   CHECK(growth_of([&] {
           for (int i = 0; i < 260; ++i) {
             const auto step = store.step(std::to_string(new_names ? next : i % 2));
-            for (int j = 0; j < 8; ++j, ++next) store.read(store.rows(table, next, next + 1)).release();
+            for (int j = 0; j < 8; ++j, ++next)
+              store.read(store.rows(table, next, next + 1)).release();
           }
         }) < 64_KiB);
 }
@@ -99,7 +101,9 @@ TEST_CASE("a tensor costs under a KiB, saved, loaded and planned", "[large]") {
   TensorStore<> store({.budget = 256_KiB, .swap_dirs = {dir.path()}});
   std::vector<TiledTensor> tensors;
   for (std::size_t i = 0; i < count; ++i) {
-    fill(store, tensors.emplace_back(TiledTensor{store.create(std::to_string(i), DType::u8, {1024})}).id, i);
+    fill(store,
+         tensors.emplace_back(TiledTensor{store.create(std::to_string(i), DType::u8, {1024})}).id,
+         i);
   }
   load_checkpoint(store, save_checkpoint(store, dir.path(), tensors), tensors);
   for (int pass = 0; pass < 2; ++pass) {
@@ -120,7 +124,9 @@ TEST_CASE("a very long step is planned in bundles, and each range is still fetch
     const auto step = store.step();
     for (std::int64_t i = 0; i < 4500; ++i) {
       const auto lease = store.read(store.rows(weights.ids[0], 256 * i, 256 * i + 256));
-      REQUIRE(same_bytes(lease.bytes(), std::span(weights.contents[0]).subspan(static_cast<std::size_t>(256 * i), 256)));
+      REQUIRE(same_bytes(
+          lease.bytes(),
+          std::span(weights.contents[0]).subspan(static_cast<std::size_t>(256 * i), 256)));
       if (i % 1000 == 0) CHECK(weights.check(store, 1));
     }
   }
@@ -137,8 +143,8 @@ TEST_CASE("a flush that is refused memory fails, and the store goes on") {
   for (std::size_t nth = 0;; ++nth) {
     INFO("allocation " << nth);
     TensorStore<> store({.budget = 1_MiB, .swap_dirs = {dir.path()}});
-    const std::array ids{store.create("a", DType::u8, {300_KiB}), store.create("b", DType::u8, {100}),
-                         store.create("c", DType::u8, {200})};
+    const std::array ids{store.create("a", DType::u8, {300_KiB}),
+                         store.create("b", DType::u8, {100}), store.create("c", DType::u8, {200})};
     for (const TensorId id : ids) fill(store, id, 1);
     allocations = 0;
     first_refused = nth;
@@ -147,7 +153,7 @@ TEST_CASE("a flush that is refused memory fails, and the store goes on") {
     try {
       store.flush();
       failed = false;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+    } catch (const Error&) {           // NOLINT(bugprone-empty-catch)
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
     }
     end_of_refused = 0;

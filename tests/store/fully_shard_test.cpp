@@ -89,7 +89,8 @@ TEST_CASE("Each rank gathers rows of its own choice from a sharded table", "[ran
   std::vector<std::int64_t> rows;
   std::vector<float> expected;
   for (std::int64_t i = 0; i < 5 * world().rank(); ++i) {
-    const auto row = static_cast<float>(1 + rows.emplace_back(i * 17 % (store.info(id).shape[0] - 1)));
+    const auto row =
+        static_cast<float>(1 + rows.emplace_back(i * 17 % (store.info(id).shape[0] - 1)));
     expected.insert(expected.end(), {2 * row, 2 * row + 1});
   }
   std::vector<float> found(expected.size());
@@ -99,11 +100,14 @@ TEST_CASE("Each rank gathers rows of its own choice from a sharded table", "[ran
   CHECK_FALSE(store.is_ready(id));
   const std::int64_t row = is_last_rank() ? 50 : 0;
   std::array<float, 2> one{};
-  check_error(Errc::invalid_argument, [&] { store.gather_rows(id, {&row, 1}, {one.data(), DType::f32, {1, 2}}); }, "no row 50");
+  check_error(
+      Errc::invalid_argument,
+      [&] { store.gather_rows(id, {&row, 1}, {one.data(), DType::f32, {1, 2}}); }, "no row 50");
   CHECK(has_values(store, id, 0));
 }
 
-TEST_CASE("A declared step plans its gathers at once, and budgets may change on one rank", "[ranks]") {
+TEST_CASE("A declared step plans its gathers at once, and budgets may change on one rank",
+          "[ranks]") {
   const TempDir dir;
   Store store({.budget = 4_MiB, .swap_dirs = {dir.path()}}, FullyShard(world()));
   const std::vector<TensorId> ids = make_layers(store, 12, {16, 1024});
@@ -116,7 +120,8 @@ TEST_CASE("A declared step plans its gathers at once, and budgets may change on 
     CHECK(store.stats().used_bytes <= store.budget_bytes());
     const auto step = store.step("", declared);
     CHECK(store.stats().gather_plans >= 1);
-    for (std::size_t i = 0; i < ids.size(); ++i) CHECK(has_values(store, ids[i], static_cast<float>(i)));
+    for (std::size_t i = 0; i < ids.size(); ++i)
+      CHECK(has_values(store, ids[i], static_cast<float>(i)));
     if (pass == 0) CHECK(store.stats().gathers < ids.size());
     store.resize(cache, pass + world().rank());
     set_values(store, cache, 3);
@@ -130,12 +135,15 @@ TEST_CASE("16-bit terms are reduced into an f32 gradient", "[ranks]") {
   Store store({.budget = 1_MiB}, FullyShard(world()));
   const TensorId grad = store.create("g", DType::f32, {7, 3000});
   const std::vector<std::uint16_t> ones(21'000, 0x3F80);
-  for (int i = 0; i < 3; ++i) store.accumulate(grad, {ones.data(), DType::bf16, {7, 3000}}, ReduceOp::sum);
+  for (int i = 0; i < 3; ++i)
+    store.accumulate(grad, {ones.data(), DType::bf16, {7, 3000}}, ReduceOp::sum);
   const auto lease = store.read(grad);
-  CHECK(std::ranges::count(lease.view().as<float>(), static_cast<float>(3 * world().size())) == 21'000);
+  CHECK(std::ranges::count(lease.view().as<float>(), static_cast<float>(3 * world().size())) ==
+        21'000);
 }
 
-TEST_CASE("A discard may race with an erase, and the user's scheduler plans the gathers", "[ranks]") {
+TEST_CASE("A discard may race with an erase, and the user's scheduler plans the gathers",
+          "[ranks]") {
   struct Counting {
     std::atomic<int>* plans;
     Plan plan(const Trace& trace, std::uint64_t budget_bytes) const {
@@ -144,7 +152,8 @@ TEST_CASE("A discard may race with an erase, and the user's scheduler plans the 
     }
   };
   std::atomic<int> plans = 0;
-  TensorStore<CpuAccelerator, AutoIo, FullyShard<World>, Counting> store({.budget = 1_MiB}, FullyShard(world()), Counting{&plans});
+  TensorStore<CpuAccelerator, AutoIo, FullyShard<World>, Counting> store(
+      {.budget = 1_MiB}, FullyShard(world()), Counting{&plans});
   for (int i = 0; i < 50; ++i) {
     const TensorId id = store.create("w", DType::f32, {8, 8});
     const std::jthread other([&] {

@@ -44,7 +44,8 @@ TEST_CASE("a pool never maps more than its limit") {
       runs.pop_back();
     }
     if (turn % 7 == 0) pool.defragment();
-    if (turn % 50 == 0) pool.set_limit(limit = std::max(pool.used_bytes(), 4_MiB + random() % 4_MiB));
+    if (turn % 50 == 0)
+      pool.set_limit(limit = std::max(pool.used_bytes(), 4_MiB + random() % 4_MiB));
     pool.unmap_listed();
     REQUIRE(pool.mapped_bytes() <= limit);
   }

@@ -27,7 +27,8 @@ class Soak {
     std::vector<std::jthread> threads;
     for (Worker& worker : workers_) {
       threads.emplace_back([&] {
-        for (std::size_t done = 0; done < accesses / workers_.size(); done += step_accesses) step(worker);
+        for (std::size_t done = 0; done < accesses / workers_.size(); done += step_accesses)
+          step(worker);
       });
     }
   }
@@ -49,7 +50,8 @@ class Soak {
 
   void step(Worker& worker) {
     const std::size_t number = worker.steps++;
-    const std::string name = number % 2 == 0 ? "often" : detail::concat(number, " at ", worker.random());
+    const std::string name =
+        number % 2 == 0 ? "often" : detail::concat(number, " at ", worker.random());
     const std::array declared{StepAccess{store_.rows(worker.table, 0, 4)}};
     const auto open = store_.step(name, std::span(declared).first(number % 3 == 0 ? 1 : 0));
     if (number % 64 == 0) store_.set_budget(budget - worker.random() % (budget / 2));
@@ -59,7 +61,8 @@ class Soak {
   void access(Worker& worker) {
     auto& random = worker.random;
     const auto first = static_cast<std::int64_t>(random() % (random() % 8 == 0 ? rows - 4 : 64));
-    const TensorId id = store_.rows(worker.table, first, first + 1 + static_cast<std::int64_t>(random() % 4));
+    const TensorId id =
+        store_.rows(worker.table, first, first + 1 + static_cast<std::int64_t>(random() % 4));
     std::int64_t& value = worker.values[static_cast<std::size_t>(first)];
     const auto kind = random() % 64;
     std::array<std::int64_t, width> row{};
@@ -80,7 +83,8 @@ class Soak {
       store_.set_resident(id, false);
     } else if (kind == 62) {
       const std::string prefix = detail::concat("scratch ", &worker - workers_.data(), '/');
-      fill(store_, store_.create(detail::concat(prefix, random()), DType::u8, {1 + random() % 20'000}), 0);
+      fill(store_,
+           store_.create(detail::concat(prefix, random()), DType::u8, {1 + random() % 20'000}), 0);
       store_.erase_all(prefix);
     } else {
       grow(worker);

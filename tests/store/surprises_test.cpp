@@ -46,7 +46,8 @@ TEST_CASE("an overwrite that an exception ends cannot be read until it is writte
     throw std::runtime_error("the engine failed");
   };
   CHECK_THROWS(abandon());
-  check_error(Errc::invalid_argument, [&] { return store.read(a); }, "exception ended an overwrite");
+  check_error(
+      Errc::invalid_argument, [&] { return store.read(a); }, "exception ended an overwrite");
   check_error(Errc::invalid_argument, [&] { return store.update(row); });
   CHECK(holds(store, store.rows(a, 0, 1), 1));
   fill(store, row, 2);
@@ -110,7 +111,8 @@ TEST_CASE("a resident read waits neither for the drive nor for a plan") {
   const TempDir dir;
   FaultPlan drive;
   std::atomic<int> stage = 0;
-  TensorStore<CpuAccelerator, FaultyIo, Unsharded, HeldScheduler> store({.budget = 8_MiB}, FaultyIo(drive), HeldScheduler{&stage});
+  TensorStore<CpuAccelerator, FaultyIo, Unsharded, HeldScheduler> store(
+      {.budget = 8_MiB}, FaultyIo(drive), HeldScheduler{&stage});
   const Weights weights(store, dir, {64, 4_MiB});
   CHECK(weights.check(store, 0));
   auto stalled = drive.stall();
@@ -169,7 +171,8 @@ TEST_CASE("two step names share the budget as well as one name would") {
       if (round == 12) before = store.stats().bytes_read;
       std::optional<Step> step;
       for (std::size_t i = 0; i < 64; ++i) {
-        if (i == 0 || (i == 32 && two_names)) step.reset(), step.emplace(store.step(i == 0 ? "a" : "b"));
+        if (i == 0 || (i == 32 && two_names))
+          step.reset(), step.emplace(store.step(i == 0 ? "a" : "b"));
         store.read(weights.ids[i]).release();
       }
     }
@@ -192,8 +195,10 @@ TEST_CASE("the trace and the prediction hold unrecorded traffic") {
   CHECK(unplanned >= 8 * 124_KiB);
   store.step().finish();
   const LinkPoint &small = trace.link.front(), &large = trace.link.back();
-  const double seconds_per_byte = (large.seconds - small.seconds) / static_cast<double>(large.bytes - small.bytes);
-  CHECK(store.stats().predicted_step_seconds >= 0.99 * seconds_per_byte * static_cast<double>(unplanned));
+  const double seconds_per_byte =
+      (large.seconds - small.seconds) / static_cast<double>(large.bytes - small.bytes);
+  CHECK(store.stats().predicted_step_seconds >=
+        0.99 * seconds_per_byte * static_cast<double>(unplanned));
 }
 
 TEST_CASE("the least budget of a trace runs its step") {
@@ -219,7 +224,8 @@ TEST_CASE("with no swap folder, the budget that the error names is enough") {
   const TempDir dir;
   const auto make = [](TensorStore<>& store) {
     std::vector<TiledTensor> tensors;
-    for (int i = 0; i < 8; ++i) tensors.push_back({store.create(std::to_string(i), DType::u8, {250, 2001})});
+    for (int i = 0; i < 8; ++i)
+      tensors.push_back({store.create(std::to_string(i), DType::u8, {250, 2001})});
     return tensors;
   };
   TensorStore<> source({.budget = unlimited});
@@ -235,7 +241,8 @@ TEST_CASE("with no swap folder, the budget that the error names is enough") {
 
 TEST_CASE("the memory of an erased model goes back to the system", "[large]") {
   TensorStore<> store({.budget = 256_MiB});
-  for (int i = 0; i < 64; ++i) store.read(store.create(detail::concat("model/", i), DType::u8, {2_MiB})).release();
+  for (int i = 0; i < 64; ++i)
+    store.read(store.create(detail::concat("model/", i), DType::u8, {2_MiB})).release();
   const std::size_t before = resident_bytes();
   store.erase_all("model/");
   CHECK(resident_bytes() + 100_MiB < before);
@@ -251,10 +258,12 @@ TEST_CASE("small leases share pages, and small writes share requests and swap") 
 
   TensorStore<> store({.budget = 256_KiB, .swap_dirs = {dir.path()}, .disk_quota_bytes = 2_MiB});
   const TensorId rows = store.create("rows", DType::u8, {4096, 256});
-  for (std::int64_t i = 0; i < 4096; ++i) fill(store, store.rows(rows, i, i + 1), static_cast<std::uint64_t>(i));
+  for (std::int64_t i = 0; i < 4096; ++i)
+    fill(store, store.rows(rows, i, i + 1), static_cast<std::uint64_t>(i));
   store.flush();
   CHECK(store.stats().io.requests < 300);
-  for (std::int64_t i = 0; i < 4096; i += 97) CHECK(holds(store, store.rows(rows, i, i + 1), static_cast<std::uint64_t>(i)));
+  for (std::int64_t i = 0; i < 4096; i += 97)
+    CHECK(holds(store, store.rows(rows, i, i + 1), static_cast<std::uint64_t>(i)));
 }
 
 TEST_CASE("experts of two sizes fill the budget, and are not remapped") {
@@ -263,12 +272,14 @@ TEST_CASE("experts of two sizes fill the budget, and are not remapped") {
   const auto path = dir.write("experts", random_bytes(200'000, 1));
   std::vector<TensorId> ids;
   for (std::size_t i = 0; i < 384; ++i) {
-    ids.push_back(store.attach(std::to_string(i), DType::u8, {i % 3 == 2 ? 161'280 : 110'592}, path, 0));
+    ids.push_back(
+        store.attach(std::to_string(i), DType::u8, {i % 3 == 2 ? 161'280 : 110'592}, path, 0));
   }
   std::mt19937 random(1);
   for (int i = 0; i < 1500; ++i) {
     const std::size_t expert = random() % (1 + random() % 128);
-    for (std::size_t part = 0; part < 3; ++part) store.read(ids[3 * expert + part], {.record = false}).release();
+    for (std::size_t part = 0; part < 3; ++part)
+      store.read(ids[3 * expert + part], {.record = false}).release();
   }
   const StoreStats stats = store.stats();
   CHECK(stats.remapped_bytes < stats.bytes_read / 100);
@@ -291,10 +302,12 @@ TEST_CASE("an accelerator that works later, in host memory, keeps its leases unt
 
 TEST_CASE("a forked child's calls throw, and it takes nothing from its parent") {
   const TempDir dir;
-  std::optional<TensorStore<>> store(std::in_place, StoreOptions{.budget = 1_MiB, .swap_dirs = {dir.path()}});
+  std::optional<TensorStore<>> store(std::in_place,
+                                     StoreOptions{.budget = 1_MiB, .swap_dirs = {dir.path()}});
   std::optional<AsyncSwapper<>> swapper(std::in_place, SwapOptions{.dirs = {dir.path()}});
   std::vector<TensorId> ids;
-  for (std::size_t i = 0; i < 16; ++i) fill(*store, ids.emplace_back(store->create(std::to_string(i), DType::u8, {200_KiB})), i);
+  for (std::size_t i = 0; i < 16; ++i)
+    fill(*store, ids.emplace_back(store->create(std::to_string(i), DType::u8, {200_KiB})), i);
   const auto bytes = random_bytes(100'000, 1);
   swapper->swap_out("key", bytes);
   swapper->flush();
@@ -303,10 +316,12 @@ TEST_CASE("a forked child's calls throw, and it takes nothing from its parent") 
   isolated("", [&] {
     const auto error = error_of([&] { store->erase(ids[1]); });
     expect(error && std::string_view(error->what()).find("fork") != std::string_view::npos);
-    expect(error_of([&] { return store->read(ids[2]); }) && error_of([&] { return lease.bytes(); }));
+    expect(error_of([&] { return store->read(ids[2]); }) &&
+           error_of([&] { return lease.bytes(); }));
     expect(error_of([&] { swapper->erase("key"); }).has_value());
     unsigned char state = 0;
-    expect(::mincore(page, 1, &state) != 0);  // It does not share the pages, so none is ever copied.
+    expect(::mincore(page, 1, &state) !=
+           0);  // It does not share the pages, so none is ever copied.
     lease.release();
     store.reset();
     swapper.reset();

@@ -36,7 +36,11 @@ class ModelPlayer {
  public:
   ModelPlayer(Store& store, const TempDir& dir, unsigned seed, Engine engine = {},
               std::size_t rows = 16)
-      : store_(store), engine_(std::move(engine)), random_(seed), rows_(rows), most_budget_(store.budget_bytes()) {
+      : store_(store),
+        engine_(std::move(engine)),
+        random_(seed),
+        rows_(rows),
+        most_budget_(store.budget_bytes()) {
     for (std::size_t i = 0; i < 6; ++i) {
       Model& model = models_.emplace_back();
       model.name = detail::concat(seed, '.', i);
@@ -134,7 +138,8 @@ class ModelPlayer {
     for (std::int64_t& row : rows) {
       const std::size_t index = choices() % rows_;
       row = static_cast<std::int64_t>(index);
-      std::copy_n(&model.bytes[index * model.row_bytes], model.row_bytes, std::back_inserter(expected));
+      std::copy_n(&model.bytes[index * model.row_bytes], model.row_bytes,
+                  std::back_inserter(expected));
     }
     std::vector<std::byte> found(expected.size());
     store_.gather_rows(model.id, rows, {found.data(), DType::u8, {rows.size(), model.row_bytes}});

@@ -11,10 +11,12 @@ namespace spillway {
 
 /// The extents of `rank`'s part of a tensor that lies whole, in row-major order, at `offset`.
 inline std::vector<FileExtent> extents_of_part(const Layout& layout, int rank,
-                                               const std::filesystem::path& path, std::uint64_t offset) {
+                                               const std::filesystem::path& path,
+                                               std::uint64_t offset) {
   for (const Placement& placement : layout.placements()) {
     if (!std::holds_alternative<Partial>(placement)) continue;
-    detail::fail(Errc::invalid_argument, "a file holds no terms of ", to_string(layout), "; use Replicate in place of Partial");
+    detail::fail(Errc::invalid_argument, "a file holds no terms of ", to_string(layout),
+                 "; use Replicate in place of Partial");
   }
   struct Run {
     std::size_t to, from, bytes;
@@ -23,7 +25,8 @@ inline std::vector<FileExtent> extents_of_part(const Layout& layout, int rank,
   for (const LayoutPiece& piece : layout.pieces(rank)) {
     detail::Runs runs(layout.dtype(), {piece.box.sizes, piece.box.offsets, piece.local_offsets},
                       layout.shape(), layout.local_shape(rank));
-    for (; !runs.ended(); runs.advance(runs.bytes())) all.push_back({runs.to(), runs.from(), runs.bytes()});
+    for (; !runs.ended(); runs.advance(runs.bytes()))
+      all.push_back({runs.to(), runs.from(), runs.bytes()});
   }
   std::sort(all.begin(), all.end(), [](const Run& a, const Run& b) { return a.to < b.to; });
   std::vector<FileExtent> extents;
@@ -31,7 +34,8 @@ inline std::vector<FileExtent> extents_of_part(const Layout& layout, int rank,
     const std::uint64_t at = offset + run.from;
     FileExtent* const last = extents.empty() ? nullptr : &extents.back();
     if (last != nullptr && last->count == 1 && at > last->offset) last->stride = at - last->offset;
-    if (last != nullptr && last->bytes == run.bytes && last->offset + last->count * last->stride == at) {
+    if (last != nullptr && last->bytes == run.bytes &&
+        last->offset + last->count * last->stride == at) {
       ++last->count;
     } else {
       extents.push_back({path, at, run.bytes});

@@ -1,5 +1,5 @@
-// The handles that a store gives out. Each is move-only, may be ended on any thread, and may outlive
-// its store.
+// The handles that a store gives out. Each is move-only, may be ended on any thread, and may
+// outlive its store.
 #pragma once
 
 #include <exception>
@@ -58,9 +58,9 @@ struct LeaseCalls {
 
 }  // namespace detail
 
-/// Keeps a tensor in memory until it is destroyed or released. Host memory is aligned to 64 bytes, or as `attach` was told.
-/// Device memory is aligned to 256, and is for work that is queued meanwhile on the access's
-/// stream.
+/// Keeps a tensor in memory until it is destroyed or released. Host memory is aligned to 64 bytes,
+/// or as `attach` was told. Device memory is aligned to 256, and is for work that is queued
+/// meanwhile on the access's stream.
 template <class Byte>
 class [[nodiscard]] BasicLease {
  public:
@@ -79,9 +79,11 @@ class [[nodiscard]] BasicLease {
     exceptions_ = other.exceptions_;
     return *this;
   }
-  /// If an exception ends an `overwrite`, the range cannot be read until it is written or discarded.
+  /// If an exception ends an `overwrite`, the range cannot be read until it is written or
+  /// discarded.
   ~BasicLease() {
-    end(store_ && hold_.mode == detail::Mode::overwrite && std::uncaught_exceptions() > exceptions_);
+    end(store_ && hold_.mode == detail::Mode::overwrite &&
+        std::uncaught_exceptions() > exceptions_);
   }
 
   void release() noexcept { end(false); }
@@ -110,7 +112,8 @@ class [[nodiscard]] BasicLease {
   template <class>
   friend class BasicLease;
 
-  BasicLease(detail::StoreShare store, const detail::LeaseCalls* calls, const detail::Hold& hold) noexcept
+  BasicLease(detail::StoreShare store, const detail::LeaseCalls* calls,
+             const detail::Hold& hold) noexcept
       : store_(std::move(store)),
         calls_(calls),
         hold_(hold),
@@ -148,7 +151,8 @@ class [[nodiscard]] Reservation {
   template <class Store>
   static Reservation on_host(Store& store, std::size_t bytes) {
     store.reserve(bytes);
-    return {store, bytes, [](void* of, std::size_t held) { static_cast<Store*>(of)->unreserve(held); }};
+    return {store, bytes,
+            [](void* of, std::size_t held) { static_cast<Store*>(of)->unreserve(held); }};
   }
   template <class Store>
   static Reservation on_device(Store& store, std::size_t bytes) {
@@ -191,9 +195,12 @@ class [[nodiscard]] Step {
   /// For the store's use.
   template <class Store>
   Step(Store& store, detail::OpenStep& step) noexcept
-      : store_(store), step_(&step), end_([](void* of, detail::OpenStep& open, bool completed) {
+      : store_(store),
+        step_(&step),
+        end_([](void* of, detail::OpenStep& open, bool completed) {
           static_cast<Store*>(of)->end_step(open, completed);
-        }), join_([](void* of, detail::OpenStep& open) { static_cast<Store*>(of)->join_step(open); }) {}
+        }),
+        join_([](void* of, detail::OpenStep& open) { static_cast<Store*>(of)->join_step(open); }) {}
   Step(Step&&) noexcept = default;
   Step& operator=(Step&&) = delete;
   ~Step() { end(std::uncaught_exceptions() <= exceptions_); }

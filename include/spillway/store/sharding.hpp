@@ -45,7 +45,8 @@ class Unsharded::Layer {
     return store_.attach(name, dtype, shape, extents, options);
   }
   LocalPart local_part(TensorId id) {
-    return store_.with_range(id, "local", [&](const auto& range) { return LocalPart{id, range.first_row()}; });
+    return store_.with_range(id, "local",
+                             [&](const auto& range) { return LocalPart{id, range.first_row()}; });
   }
   /// The id whose tensor has the contents, marks and counts of this one.
   static TensorId own(TensorId id, const char*) { return id; }
@@ -62,7 +63,8 @@ class Unsharded::Layer {
   void prefetch(TensorId id, const Access& access) { store_.prefetch(id, access); }
 
   bool is_ready(TensorId id, const Access& access) { return store_.is_ready(id, access); }
-  void gather_rows(TensorId id, std::span<const std::int64_t> rows, const TensorView& to, const Access& access) {
+  void gather_rows(TensorId id, std::span<const std::int64_t> rows, const TensorView& to,
+                   const Access& access) {
     store_.gather_rows(id, rows, to, access);
   }
   /// Gives up what the policy holds beyond a budget that has shrunk.

@@ -61,16 +61,17 @@ class TensorStore {
   /// Keeps the first rows of a growing tensor, and adds zeros. Ids of rows that remain stay valid.
   void resize(TensorId id, std::int64_t rows) { core().resize(id, rows); }
 
-  /// A tensor whose first contents lie in a file, which is never written. If the file's size or time
-  /// changes, reads from it throw.
-  TensorId attach(std::string_view name, DType dtype, Shape shape, const std::filesystem::path& path,
-                  std::uint64_t offset, const AttachOptions& options = {}) {
+  /// A tensor whose first contents lie in a file, which is never written. If the file's size or
+  /// time changes, reads from it throw.
+  TensorId attach(std::string_view name, DType dtype, Shape shape,
+                  const std::filesystem::path& path, std::uint64_t offset,
+                  const AttachOptions& options = {}) {
     const FileExtent all{path, offset, Core::describe("attach", name, dtype, shape).bytes()};
     return layer().attach(name, dtype, shape, {&all, 1}, options);
   }
   /// The same for one whose bytes are those of several extents, end to end.
-  TensorId attach(std::string_view name, DType dtype, Shape shape, const std::vector<FileExtent>& extents,
-                  const AttachOptions& options = {}) {
+  TensorId attach(std::string_view name, DType dtype, Shape shape,
+                  const std::vector<FileExtent>& extents, const AttachOptions& options = {}) {
     const std::uint64_t bytes = Core::describe("attach", name, dtype, shape).bytes();
     try {
       detail::check_extents(extents, bytes);
@@ -86,7 +87,8 @@ class TensorStore {
   /// Throws `unknown_tensor` if there is none.
   TensorId find(std::string_view name) const {
     return core().with_catalog([&](const Catalog& catalog) {
-      if (detail::Tensor* tensor = catalog.try_find(name)) return Catalog::id_of(Range::whole(*tensor));
+      if (detail::Tensor* tensor = catalog.try_find(name))
+        return Catalog::id_of(Range::whole(*tensor));
       detail::fail(Errc::unknown_tensor, "find: the store has no tensor named '", name, '\'');
     });
   }
@@ -107,12 +109,13 @@ class TensorStore {
 
   /// Rows `begin` up to `end` of dim 0, as an id like any other. The same rows give the same id.
   TensorId rows(TensorId id, std::int64_t begin, std::int64_t end) const {
-    return core().with_range(id, "rows", [&](auto range) { return Catalog::id_of(range.rows(begin, end)); });
+    return core().with_range(id, "rows",
+                             [&](auto range) { return Catalog::id_of(range.rows(begin, end)); });
   }
   /// The same for elements in row-major order, which may cut a row. Its shape has one dim.
   TensorId elements(TensorId id, std::int64_t begin, std::int64_t end) const {
-    return core().with_range(id, "elements",
-                             [&](auto range) { return Catalog::id_of(range.elements(begin, end)); });
+    return core().with_range(
+        id, "elements", [&](auto range) { return Catalog::id_of(range.elements(begin, end)); });
   }
   /// The ranges that cut `id` into pieces of at most `tile_bytes`, or else of one row. A scalar is
   /// one, and a tensor with no elements has none.
@@ -126,19 +129,22 @@ class TensorStore {
   /// Another name for the same tensor, for tied weights.
   void alias(std::string_view name, TensorId id) {
     core().with_catalog([&](Catalog& catalog) {
-      catalog.alias(name, catalog.get_whole(id, "alias", "alias the tensor, and take rows of that"));
+      catalog.alias(name,
+                    catalog.get_whole(id, "alias", "alias the tensor, and take rows of that"));
     });
   }
   /// Removes a tensor, with its ranges and aliases.
   void erase(TensorId id) { layer().erase(id); }
   /// Removes each tensor and alias whose name begins with `prefix`, or none if any is in use.
   void erase_all(std::string_view prefix) {
-    std::vector<std::string> found = core().with_catalog([](const Catalog& catalog) { return catalog.names(); });
+    std::vector<std::string> found =
+        core().with_catalog([](const Catalog& catalog) { return catalog.names(); });
     std::erase_if(found, [&](const std::string& name) { return !name.starts_with(prefix); });
     for (const std::string& name : found) {
       const TensorId id = find(name);
       if (info(id).name != name || !(is_leased(id) || is_pending(id))) continue;
-      detail::fail(Errc::busy, "erase_all '", prefix, "': '", name, "' is in use; release that first");
+      detail::fail(Errc::busy, "erase_all '", prefix, "': '", name,
+                   "' is in use; release that first");
     }
     core().with_catalog([&](Catalog& catalog) {
       std::erase_if(found, [&](const std::string& name) { return catalog.remove_alias(name); });
@@ -152,7 +158,8 @@ class TensorStore {
 
   /// Rises whenever any of the tensor may have changed, so equal counts mean equal contents.
   std::uint64_t write_count(TensorId id) const {
-    return with_own(id, "write_count", [](const Range& range) { return range.tensor->write_count; });
+    return with_own(id, "write_count",
+                    [](const Range& range) { return range.tensor->write_count; });
   }
   /// Whether no byte of the range has been written since it was created or discarded.
   bool is_zero(TensorId id) const {
@@ -167,14 +174,17 @@ class TensorStore {
              return range.tensor->rival(range.bytes(), detail::Mode::update) != nullptr;
            });
   }
-  /// While a tensor is marked, only accesses with `{.pending = true}` may use it. Others are `busy`.
+  /// While a tensor is marked, only accesses with `{.pending = true}` may use it. Others are
+  /// `busy`.
   void set_pending(TensorId id, bool pending) {
     for (const TensorId each : {id, layer().own(id, "set_pending")}) {
-      core().with_range(each, "set_pending", [&](const Range& range) { range.tensor->pending = pending; });
+      core().with_range(each, "set_pending",
+                        [&](const Range& range) { range.tensor->pending = pending; });
     }
   }
   bool is_pending(TensorId id) const {
-    return with_own(id, "is_pending", [](const Range& range) -> bool { return range.tensor->pending; });
+    return with_own(id, "is_pending",
+                    [](const Range& range) -> bool { return range.tensor->pending; });
   }
   /// A number that is kept with a tensor for its owner, and is 0 at first.
   void set_tag(TensorId id, std::uint32_t tag) {
@@ -209,21 +219,25 @@ class TensorStore {
 
   /// Whether a read would find the range in memory now. For a sharded id it is always false.
   bool is_ready(TensorId id, const Access& access = {}) { return layer().is_ready(id, access); }
-  /// Loads this rank's part of a range, and keeps its memory as a lease would, but stands in nobody's way.
+  /// Loads this rank's part of a range, and keeps its memory as a lease would, but stands in
+  /// nobody's way.
   void set_resident(TensorId id, bool resident, const Access& access = {}) {
     core().set_resident(layer().own(id, "set_resident"), resident, access);
   }
 
   /// Copies rows, in the order given, to memory of the caller's on the host or the device. They are
   /// read together, and are not cached. Collective for a sharded id, where each rank names its own.
-  void gather_rows(TensorId id, std::span<const std::int64_t> rows, TensorView to, const Access& access = {}) {
+  void gather_rows(TensorId id, std::span<const std::int64_t> rows, TensorView to,
+                   const Access& access = {}) {
     if constexpr (queues_host_work) state_->accelerator.synchronize(access.stream);
     layer().gather_rows(id, rows, to, access);
   }
 
-  /// Copies this rank's part of a range to host memory of the caller's. It takes none of the budget,
-  /// so it works when memory and swap are both full.
-  void copy_out(TensorId id, std::span<std::byte> to) { core().copy_out(layer().own(id, "copy_out"), to); }
+  /// Copies this rank's part of a range to host memory of the caller's. It takes none of the
+  /// budget, so it works when memory and swap are both full.
+  void copy_out(TensorId id, std::span<std::byte> to) {
+    core().copy_out(layer().own(id, "copy_out"), to);
+  }
 
   /// Reduces `full` over the ranks, and adds this rank's part of the result to `grad`. A
   /// `full` in device memory is read in the order of the access's stream, which the call waits for.
@@ -380,8 +394,8 @@ class TensorStore {
   Lease lease(TensorId id, detail::Mode mode, const Access& access) {
     State& state = *state_;
     if constexpr (queues_host_work) {
-      const auto ender = std::make_shared<detail::StreamLease<Acc>>(*state.core.shared,
-                                                                    state.accelerator, access.stream);
+      const auto ender = std::make_shared<detail::StreamLease<Acc>>(
+          *state.core.shared, state.accelerator, access.stream);
       return {*ender, state.layer.acquire(id, mode, access)};
     } else {
       return {*state.core.shared, state.layer.acquire(id, mode, access)};

@@ -87,7 +87,7 @@ struct StepAccess {
   AccessMode mode = AccessMode::read;
   bool with_previous = false;  ///< The lease before it is still held.
   bool host = false;           ///< As in AccessOptions.
-  double seconds = 0;          ///< Of work until the next access. With 0 it is guessed from the size.
+  double seconds = 0;  ///< Of work until the next access. With 0 it is guessed from the size.
 };
 
 /// Bytes of a file: `count` runs of `bytes`, each of which begins `stride` after the one before.

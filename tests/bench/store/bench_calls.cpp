@@ -20,7 +20,9 @@ namespace {
 using Figures = nlohmann::ordered_json;
 using Store = TensorStore<>;
 
-double ratio(std::size_t a, std::size_t b) { return static_cast<double>(a) / static_cast<double>(b); }
+double ratio(std::size_t a, std::size_t b) {
+  return static_cast<double>(a) / static_cast<double>(b);
+}
 auto all_of(std::size_t bytes) {
   return [=](std::size_t) { return bytes; };
 }
@@ -32,7 +34,8 @@ void route(AnyStore& store, const std::vector<TensorId>& ids, std::size_t layers
   std::discrete_distribution<std::size_t> choice(128, 0, 128, [](double n) { return 1 / (n + 4); });
   for (std::size_t turn = 0; turn < layers * static_cast<std::size_t>(tokens); ++turn) {
     std::vector<TensorId> chosen;
-    for (int i = 0; i < 8; ++i) std::copy_n(&ids[3 * (turn % layers * 128 + choice(random))], 3, std::back_inserter(chosen));
+    for (int i = 0; i < 8; ++i)
+      std::copy_n(&ids[3 * (turn % layers * 128 + choice(random))], 3, std::back_inserter(chosen));
     for (const TensorId id : chosen) store.prefetch(id);
     for (const TensorId id : chosen) store.read(id, {.record = false}).release();
   }
@@ -41,7 +44,8 @@ void route(AnyStore& store, const std::vector<TensorId>& ids, std::size_t layers
 template <class AnyStore>
 std::size_t ready_bytes(AnyStore& store, const std::vector<TensorId>& ids) {
   std::size_t bytes = 0;
-  for (const TensorId id : ids) bytes += store.is_ready(id) ? DType::u8.bytes(store.info(id).shape[0]) : 0;
+  for (const TensorId id : ids)
+    bytes += store.is_ready(id) ? DType::u8.bytes(store.info(id).shape[0]) : 0;
   return bytes;
 }
 
@@ -52,8 +56,9 @@ Figures experts() {
   });
   route(store, ids, 5, 60);
   const StoreStats stats = store.stats();
-  return {{"remapped", ratio(stats.remapped_bytes, stats.bytes_read)},
-          {"filled", ratio(ready_bytes(store, ids), store.budget_bytes() - store.reserved_bytes())}};
+  return {
+      {"remapped", ratio(stats.remapped_bytes, stats.bytes_read)},
+      {"filled", ratio(ready_bytes(store, ids), store.budget_bytes() - store.reserved_bytes())}};
 }
 
 Figures device_experts() {
@@ -74,15 +79,18 @@ Figures routes(const std::string& path) {
     std::map<std::size_t, std::size_t> sizes;  // So that the budget is padded as they are.
     while (file >> kind >> layer >> bytes && std::getline(file, line)) sizes[layer] = bytes;
     double padding = 0;
-    for (const auto& [index, size] : sizes) padding += ratio(scaled(size), size) / ratio(sizes.size(), 1);
-    Store store({.budget = Store::budget_for(static_cast<std::size_t>(ratio(mebibytes * 1_MiB, 1) * padding))});
+    for (const auto& [index, size] : sizes)
+      padding += ratio(scaled(size), size) / ratio(sizes.size(), 1);
+    Store store({.budget = Store::budget_for(
+                     static_cast<std::size_t>(ratio(mebibytes * 1_MiB, 1) * padding))});
     for (file = std::ifstream(path); std::getline(file, line);) {
       std::istringstream words(line);
       words >> kind >> layer >> bytes;
       for (std::size_t expert = 0; words >> expert;) {
         const std::string name = detail::concat(layer, '.', expert);
         const bool known = store.contains(name);
-        const TensorId id = known ? store.find(name) : store.attach(name, DType::u8, {scaled(bytes)}, "model.bin", 0);
+        const TensorId id = known ? store.find(name)
+                                  : store.attach(name, DType::u8, {scaled(bytes)}, "model.bin", 0);
         if (kind == "decode") ++all, hit += store.is_ready(id) ? 1U : 0U;
         store.read(id, {.record = false}).release();
       }
@@ -113,14 +121,16 @@ Figures first_step(double gbps) {
 Figures gather() {
   constexpr std::int64_t count = bench::ModelFile::bytes / 3_KiB;
   Store store({.budget = 256_MiB});
-  const TensorId table = store.attach("table", DType::u8, {count, 3_KiB}, bench::ModelFile().path, 0);
+  const TensorId table =
+      store.attach("table", DType::u8, {count, 3_KiB}, bench::ModelFile().path, 0);
   std::mt19937 random(std::random_device{}());
   std::vector<std::int64_t> rows(1000);
   std::vector<std::byte> to(rows.size() * 3_KiB);
   std::vector<double> seconds(9);
   for (double& one : seconds) {
     std::ranges::generate(rows, [&] { return static_cast<std::int64_t>(random() % count); });
-    one = bench::seconds_of([&] { store.gather_rows(table, rows, {to.data(), DType::u8, {1000, 3_KiB}}); });
+    one = bench::seconds_of(
+        [&] { store.gather_rows(table, rows, {to.data(), DType::u8, {1000, 3_KiB}}); });
   }
   return {{"rows_per_second", 1000 / bench::median(seconds)}};
 }
@@ -128,14 +138,19 @@ Figures gather() {
 /// GPT-2's caches: 24 tensors with rows of 3 KiB, beside 48 MiB of weights.
 Figures conversations() {
   constexpr std::int64_t first = 900, last = 1000;
-  Store store({.budget = Store::budget_for(48_MiB + 24 * last * 3_KiB * 17 / 16), .swap_dirs = {"."}});
+  Store store(
+      {.budget = Store::budget_for(48_MiB + 24 * last * 3_KiB * 17 / 16), .swap_dirs = {"."}});
   const auto weights = bench::ModelFile().attach(store, 24, all_of(2_MiB));
   std::vector<TensorId> caches;
   for (int i = 0; i < 4 * 24; ++i) {
-    test::fill(store, caches.emplace_back(store.create_growing(detail::concat("kv", i), DType::u8, {first, 3_KiB})), 1);
+    test::fill(store,
+               caches.emplace_back(
+                   store.create_growing(detail::concat("kv", i), DType::u8, {first, 3_KiB})),
+               1);
   }
   StoreStats before;
-  for (std::int64_t rows = first + 1; rows <= last; rows += rows == first + 3 ? last - first - 15 : 1) {
+  for (std::int64_t rows = first + 1; rows <= last;
+       rows += rows == first + 3 ? last - first - 15 : 1) {
     const std::int64_t had = store.info(caches[0]).shape[0];
     if (rows == last - 9) before = store.stats();
     for (std::size_t chat = 0; chat < 4; ++chat) {
@@ -162,7 +177,8 @@ Figures warm() {
     const detail::Pages memory(file.bytes + 1_MiB);
     return bench::seconds_of([&] {
       for (std::size_t at = 0; at <= file.bytes; at += 1_MiB) {
-        if (::pread(fd, &memory.bytes()[at], 1_MiB, static_cast<off_t>(at)) < 0) throw std::runtime_error("pread");
+        if (::pread(fd, &memory.bytes()[at], 1_MiB, static_cast<off_t>(at)) < 0)
+          throw std::runtime_error("pread");
       }
     });
   };
@@ -209,10 +225,13 @@ Figures many_tensors() {
   std::vector<TiledTensor> tensors;
   for (int i = 0; i < 100'000; ++i) {
     const std::string name = detail::concat("model.layers.", i, ".weight");
-    test::fill(store, tensors.emplace_back(TiledTensor{store.create(name, DType::f32, {1024})}).id, 1);
+    test::fill(store, tensors.emplace_back(TiledTensor{store.create(name, DType::f32, {1024})}).id,
+               1);
   }
   Figures peaks;
-  const auto note = [&](const char* phase) { peaks[phase] = bench::proc_figure("/proc/self/status", "VmHWM:") / 1024; };
+  const auto note = [&](const char* phase) {
+    peaks[phase] = bench::proc_figure("/proc/self/status", "VmHWM:") / 1024;
+  };
   note("filled");
   const auto saved = save_checkpoint(store, dir.path(), tensors);
   note("saved");

@@ -16,7 +16,8 @@ class ModelFile {
     if (!std::filesystem::exists(path)) {
       std::ofstream file(path, std::ios::binary);
       for (std::size_t at = 0; at <= bytes; at += 1 << 20) {
-        file.write(reinterpret_cast<const char*>(spillway::test::random_bytes(1 << 20, at).data()), 1 << 20);
+        file.write(reinterpret_cast<const char*>(spillway::test::random_bytes(1 << 20, at).data()),
+                   1 << 20);
       }
     }
     spillway::test::drop_from_cache(path);
@@ -29,7 +30,8 @@ class ModelFile {
     std::vector<spillway::TensorId> ids;
     for (std::size_t i = 0, at = 0; i < count; at += size_of(i++)) {
       if (at + size_of(i) > bytes) at = 0;
-      ids.push_back(store.attach(std::to_string(i), spillway::DType::u8, {size_of(i)}, path, first + at, {alignment}));
+      ids.push_back(store.attach(std::to_string(i), spillway::DType::u8, {size_of(i)}, path,
+                                 first + at, {alignment}));
     }
     return ids;
   }

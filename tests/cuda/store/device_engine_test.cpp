@@ -6,21 +6,26 @@
 
 namespace spillway::test {
 
-TEST_CASE("experts fill the device budget, as the driver counts it, with no allocation", "[double]") {
+TEST_CASE("experts fill the device budget, as the driver counts it, with no allocation",
+          "[double]") {
   const gpu::Session session({.schedule = Schedule::lazy});
   const bool mixed = GENERATE(false, true);
   INFO("mixed " << mixed);
   constexpr std::size_t budget = 96_MiB;
   GpuRig rig(8_MiB, budget);
   std::vector<TensorId> ids;
-  const auto size_of = [&](std::size_t i) { return !mixed ? 3_MiB : i % 3 == 2 ? 1'290'240 : 884'736; };
-  for (std::size_t i = 0; i < 240; ++i) ids.push_back(rig.store.create(std::to_string(i), DType::u8, {size_of(i)}));
+  const auto size_of = [&](std::size_t i) {
+    return !mixed ? 3_MiB : i % 3 == 2 ? 1'290'240 : 884'736;
+  };
+  for (std::size_t i = 0; i < 240; ++i)
+    ids.push_back(rig.store.create(std::to_string(i), DType::u8, {size_of(i)}));
   std::mt19937 random(1);
   const GpuAccess access{.stream = rig.first.stream, .record = false};
   const auto run = [&](int count) {
     for (int i = 0; i < count; ++i) {
       const std::size_t expert = random() % 80;
-      for (std::size_t part = 0; part < 3; ++part) rig.store.read(ids[3 * expert + part], access).release();
+      for (std::size_t part = 0; part < 3; ++part)
+        rig.store.read(ids[3 * expert + part], access).release();
     }
     return fake_cuda::calls("cudaMalloc") + fake_cuda::calls("cudaFree");
   };
@@ -46,7 +51,8 @@ TEST_CASE("a declared step is planned on the device, and records a thread that j
     for (std::size_t i = 0; i < 8; ++i) rig.expect(weights.ids[i], weights.contents[i], rig.first);
     std::async(std::launch::async, [&] {
       step.join();
-      for (std::size_t i = 8; i < 16; ++i) rig.expect(weights.ids[i], weights.contents[i], rig.second);
+      for (std::size_t i = 8; i < 16; ++i)
+        rig.expect(weights.ids[i], weights.contents[i], rig.second);
     }).get();
   }
   CHECK(rig.right());
@@ -61,14 +67,17 @@ TEST_CASE("rows are gathered into device memory, with what the device has change
   const gpu::Session session;
   GpuRig rig(256_KiB, 1_MiB);
   std::vector<std::byte> table = random_bytes(100 * 3000, 1);
-  const TensorId id = rig.store.attach("table", DType::u8, {100, 3000}, rig.dir.write("table", table), 0);
+  const TensorId id =
+      rig.store.attach("table", DType::u8, {100, 3000}, rig.dir.write("table", table), 0);
   rig.fill(rig.store.rows(id, 7, 8), 2, rig.second);
   fill_random(std::span(table).subspan(7 * 3000, 3000), 2);
   const std::vector<std::int64_t> rows{99, 7, 0, 1, 7, 50};
   std::vector<std::byte> expected;
-  for (const std::int64_t row : rows) std::copy_n(table.begin() + row * 3000, 3000, std::back_inserter(expected));
+  for (const std::int64_t row : rows)
+    std::copy_n(table.begin() + row * 3000, 3000, std::back_inserter(expected));
   const auto buffer = rig.acc.allocate({.bytes = expected.size()});
-  rig.store.gather_rows(id, rows, {buffer.data(), DType::u8, {6, 3000}, rig.acc.device()}, rig.first);
+  rig.store.gather_rows(id, rows, {buffer.data(), DType::u8, {6, 3000}, rig.acc.device()},
+                        rig.first);
   CHECK(gpu::download(rig.first.stream.native(), buffer.data(), expected.size()) == expected);
 }
 
@@ -99,7 +108,8 @@ TEST_CASE("16-bit terms are added to an f32 gradient, from the host and the devi
   const auto buffer = rig.acc.allocate({.bytes = 60'000});
   gpu::upload(rig.first.stream.native(), buffer.data(), std::as_bytes(std::span(ones)));
   rig.store.accumulate(grad, {ones.data(), DType::bf16, {30'000}}, ReduceOp::sum);
-  rig.store.accumulate(grad, {buffer.data(), DType::bf16, {30'000}, rig.acc.device()}, ReduceOp::sum, rig.first);
+  rig.store.accumulate(grad, {buffer.data(), DType::bf16, {30'000}, rig.acc.device()},
+                       ReduceOp::sum, rig.first);
   const std::vector<float> twos(30'000, 2);
   rig.expect(grad, std::as_bytes(std::span(twos)), rig.second);
   CHECK(rig.right());

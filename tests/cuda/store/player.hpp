@@ -10,7 +10,8 @@ using GpuPlayer = ModelPlayer<GpuStore, GpuEngine>;
 inline void play_steps(GpuRig& rig, GpuPlayer& player, int count, int moves, unsigned script) {
   for (int i = 0; i < count; ++i) {
     const auto error = error_of([&] {
-      const auto step = rig.store.step({}, i == 0 ? player.declaration() : std::vector<StepAccess>());
+      const auto step =
+          rig.store.step({}, i == 0 ? player.declaration() : std::vector<StepAccess>());
       player.play(moves, script);
     });
     if (error) player.errors.push_back(error->code());

@@ -171,7 +171,8 @@ cudaError_t cudaMalloc(void** address, size_t bytes) {
   return unsafe_call(__func__, [&](Machine& m, Lock&) {
     const int device = this_thread().device;
     const std::size_t total = m.options.device_bytes;
-    if (bytes > total || m.bytes_on(device) + Machine::charge_for(bytes) > total) return cudaErrorMemoryAllocation;
+    if (bytes > total || m.bytes_on(device) + Machine::charge_for(bytes) > total)
+      return cudaErrorMemoryAllocation;
     std::byte* const start = bytes != 0 ? m.take_device_addresses(bytes) : nullptr;
     if (bytes != 0) {
       m.add_region({start, bytes, device, std::make_unique_for_overwrite<std::byte[]>(bytes)});

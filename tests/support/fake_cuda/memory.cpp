@@ -92,7 +92,8 @@ std::byte* Machine::take_device_addresses(std::size_t bytes) {
 
 void Machine::add_region(Region region) {
   if (region.storage) std::fill_n(region.storage.get(), region.bytes, poison);
-  (region.device < 0 ? counts.pinned_bytes : counts.device_bytes) += region.device < 0 ? region.bytes : charge_for(region.bytes);
+  (region.device < 0 ? counts.pinned_bytes : counts.device_bytes) +=
+      region.device < 0 ? region.bytes : charge_for(region.bytes);
   counts.peak_device_bytes = std::max(counts.peak_device_bytes, counts.device_bytes);
   counts.peak_pinned_bytes = std::max(counts.peak_pinned_bytes, counts.pinned_bytes);
   ++counts.live_handles;
@@ -101,7 +102,8 @@ void Machine::add_region(Region region) {
 }
 
 void Machine::remove_region(Region& region) {
-  (region.device < 0 ? counts.pinned_bytes : counts.device_bytes) -= region.device < 0 ? region.bytes : charge_for(region.bytes);
+  (region.device < 0 ? counts.pinned_bytes : counts.device_bytes) -=
+      region.device < 0 ? region.bytes : charge_for(region.bytes);
   --counts.live_handles;
   const std::byte* const address = region.address;
   regions.erase(address);

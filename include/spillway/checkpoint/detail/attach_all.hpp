@@ -35,7 +35,9 @@ void attach_all(Store& store, const Listing& listing, std::vector<FileFacts> fac
   const auto attach = [&](const auto& tensor) {
     const std::string name = options.prefix + tensor.name;
     const std::filesystem::path& path = listing.files[tensor.file].path;
-    if constexpr (requires { store.attach(name, tensor.dtype, tensor.shape, path, tensor.offset, how[0]); }) {
+    if constexpr (requires {
+                    store.attach(name, tensor.dtype, tensor.shape, path, tensor.offset, how[0]);
+                  }) {
       return store.attach(name, tensor.dtype, tensor.shape, path, tensor.offset, how[tensor.file]);
     } else {  // A store of the user's own.
       return store.attach(name, tensor.dtype, tensor.shape, path, tensor.offset);

@@ -91,8 +91,9 @@ void check_names(const SavedTensors& saved, const PartList<Store>& parts, bool s
     wanted[static_cast<std::size_t>(tensor - saved.tensors().data())] = true;
     if (optional && tensor->boxes.empty()) continue;
     if (tensor->dtype() == part.layout.dtype() && tensor->shape() == part.layout.shape()) continue;
-    mismatched.add(concat(shown(part.name), " (saved as ", spelled(tensor->dtype(), tensor->shape()),
-                          ", wanted as ", spelled(part.layout.dtype(), part.layout.shape()), ')'));
+    mismatched.add(concat(shown(part.name), " (saved as ",
+                          spelled(tensor->dtype(), tensor->shape()), ", wanted as ",
+                          spelled(part.layout.dtype(), part.layout.shape()), ')'));
   }
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     const SavedTensor& tensor = saved.tensors()[i];

@@ -93,9 +93,11 @@ class PartList {
   void require_unchanged([[maybe_unused]] std::uint64_t count) const {
     const auto check = [&] {
       if (write_count() == count) return std::string();
-      fail(Errc::busy, "another thread wrote tensors meanwhile, so nothing is saved; save between updates");
+      fail(Errc::busy,
+           "another thread wrote tensors meanwhile, so nothing is saved; save between updates");
     };
-    if constexpr (has_store) gathered_ ? void(store_.over_ranks("ending a save", check)) : void(check());
+    if constexpr (has_store)
+      gathered_ ? void(store_.over_ranks("ending a save", check)) : void(check());
   }
   /// Call before files that tensors may be attached to are replaced or removed.
   void keep_open([[maybe_unused]] const std::filesystem::path& path) const {
@@ -142,8 +144,9 @@ class PartList {
         const std::int64_t step = too_large ? rows_in(tile_bytes_, info.dtype, {count}) : count;
         for (std::int64_t at = 0; at < count; at += step) {
           const std::int64_t end = std::min(count, at + step);
-          tiles.push_back({too_large ? store_.elements(tile, at, end) : tile,
-                           {tiles.empty() ? 0 : tiles.back().bytes.end(), info.dtype.bytes(end - at)}});
+          tiles.push_back(
+              {too_large ? store_.elements(tile, at, end) : tile,
+               {tiles.empty() ? 0 : tiles.back().bytes.end(), info.dtype.bytes(end - at)}});
         }
       }
     }

@@ -45,16 +45,18 @@ inline std::optional<Box> find_gap(const Shape& shape, std::vector<Box> boxes) {
 
 struct SavedBox {
   const SafetensorsEntry* entry = nullptr;
-  const Shape* offsets = nullptr;  ///< Null at the origin.
+  const Shape* offsets = nullptr;     ///< Null at the origin.
   std::size_t first_sum = unlimited;  ///< Among the checksums, if there are any.
 
-  Box box() const { return {offsets != nullptr ? *offsets : origin_of(entry->shape), entry->shape}; }
+  Box box() const {
+    return {offsets != nullptr ? *offsets : origin_of(entry->shape), entry->shape};
+  }
 };
 
 struct SavedTensor {
   const SafetensorsEntry* whole;  ///< Its name, type and shape: mostly those of its one box.
-  std::span<SavedBox> boxes;  ///< By file. None is empty, and a tensor of zeros has none.
-  bool listed = false;        ///< By the manifest.
+  std::span<SavedBox> boxes;      ///< By file. None is empty, and a tensor of zeros has none.
+  bool listed = false;            ///< By the manifest.
 
   std::string_view name() const { return whole->name; }
   const DType& dtype() const { return whole->dtype; }
@@ -191,7 +193,8 @@ class SavedTensors {
         if (box < full || full == first) grow(whole, *box);
       }
       const SafetensorsEntry* const own = first->entry;
-      const SavedTensor tensor{whole.shape == own->shape ? own : &wholes_.emplace_back(whole), {first, full}};
+      const SavedTensor tensor{whole.shape == own->shape ? own : &wholes_.emplace_back(whole),
+                               {first, full}};
       check_covered(tensor);
       tensors_.push_back(tensor);
     }
@@ -229,7 +232,9 @@ class SavedTensors {
       const std::optional<DType> dtype = safetensors::dtype_named(listed.dtype);
       if (listed.zeros && tensor == nullptr && dtype && zeros.size() < safetensors::max_tensors) {
         return zeros.push_back(
-            {&wholes_.emplace_back(SafetensorsEntry{name, *dtype, shape_of(name, *dtype, listed)}), {}, true});
+            {&wholes_.emplace_back(SafetensorsEntry{name, *dtype, shape_of(name, *dtype, listed)}),
+             {},
+             true});
       }
       if (tensor == nullptr)
         fail(Errc::bad_format, "tensor ", shown(name), " is in none of its files");
@@ -244,7 +249,8 @@ class SavedTensors {
       }
       if (tensor.listed) continue;
       fail(Errc::bad_format, "the shards of tensor ", shown(tensor.name()), " make ",
-           tensor.dtype().name(), to_string(tensor.shape()), ", which is not what the manifest lists");
+           tensor.dtype().name(), to_string(tensor.shape()),
+           ", which is not what the manifest lists");
     }
     tensors_.insert(tensors_.end(), zeros.begin(), zeros.end());
     std::sort(tensors_.begin(), tensors_.end(),

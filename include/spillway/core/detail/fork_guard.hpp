@@ -4,7 +4,8 @@
 
 namespace spillway::detail {
 
-/// Tells a forked child from the process that made this, by a page that the kernel wipes in a child.
+/// Tells a forked child from the process that made this, by a page that the kernel wipes in a
+/// child.
 class ForkGuard {
  public:
   ForkGuard() {

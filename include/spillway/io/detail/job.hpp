@@ -72,7 +72,7 @@ struct Job : std::enable_shared_from_this<Job> {
   std::uint64_t serial = 0;    ///< The queue's order of admission, from 1.
   std::size_t parts_left = 0;  ///< The I/O thread's count.
   bool staged = false;         ///< The caller has copied the parts, and `inspect` is not called.
-  bool gathers = false;  ///< `inspect` fills the staging of each part, before it is written.
+  bool gathers = false;        ///< `inspect` fills the staging of each part, before it is written.
   std::shared_ptr<Job> next_refused;  ///< Links the jobs that there was no memory to queue.
 
   std::string label() const { return concat(operation, " '", subject, '\''); }

@@ -90,7 +90,8 @@ class SwapSpace {
     };
   }
 
-  /// Makes `job`, which `gathers`, store a value of one chunk from staging. Call `seal` on its part.
+  /// Makes `job`, which `gathers`, store a value of one chunk from staging. Call `seal` on its
+  /// part.
   void plan_gathered_write(Job& job, const Value& value) const {
     const Chunk& chunk = value.chunks_[0];
     job.parts.push_back({.file = &files_[chunk.file].file(),

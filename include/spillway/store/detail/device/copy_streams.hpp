@@ -176,8 +176,7 @@ class CopyStreams {
   void measure(Copy& copy, StreamRole role) {
     const double seconds = acc_.elapsed_seconds(copy.stopwatch->start, copy.stopwatch->stop);
     way_of(role).busy_seconds += seconds;
-    (role == StreamRole::to_host ? stats_.writes : stats_.reads)
-        .note_transfer(copy.bytes, seconds);
+    (role == StreamRole::to_host ? stats_.writes : stats_.reads).note_transfer(copy.bytes, seconds);
     stopwatches_.push_back(std::move(*copy.stopwatch));
   }
 

@@ -17,13 +17,15 @@ using BlockCounts = std::map<std::size_t, std::size_t>;
 /// Device memory for blocks, for which the driver never charges more than a limit.
 ///
 /// Blocks of one size share a buffer where that saves the driver's rounding. There is no arena,
-/// because a lease in one would keep all the memory round it from a larger block. Slots are recycled
-/// with the work of their earlier holders still queued. Allocating or freeing a buffer may stall the
-/// whole device, so `take` spares those that the plan counts on. The calls are those of HostPool.
+/// because a lease in one would keep all the memory round it from a larger block. Slots are
+/// recycled with the work of their earlier holders still queued. Allocating or freeing a buffer may
+/// stall the whole device, so `take` spares those that the plan counts on. The calls are those of
+/// HostPool.
 template <class Acc>
 class DevicePool {
  public:
-  DevicePool(const Acc& acc, BlockOrder<Acc>& order, const Catalog& catalog, std::size_t budget_bytes)
+  DevicePool(const Acc& acc, BlockOrder<Acc>& order, const Catalog& catalog,
+             std::size_t budget_bytes)
       : acc_(acc), order_(order), catalog_(catalog), shapes_{budget_bytes} {}
 
   static constexpr bool renewal_stalls() { return true; }
@@ -84,7 +86,8 @@ class DevicePool {
     if (slabs_.with_room(block.size) != nullptr) return true;
     std::size_t room = limit_bytes_ - total(allocated_);
     for (const auto& [bytes, size] : slabs_.sizes()) {
-      if (bytes != block.size) room += round_down(surplus_slots(bytes), size.most_in_a_slab) * bytes;
+      if (bytes != block.size)
+        room += round_down(surplus_slots(bytes), size.most_in_a_slab) * bytes;
     }
     return room >= shapes_.single(block.size).bytes;
   }
@@ -92,7 +95,9 @@ class DevicePool {
   static std::uint16_t patience() { return 4096; }
   Fit fit(const Block& victim, const Block& block) {
     const Slab& slab = slabs_.slab_of(victim);
-    return slab.slot_bytes == block.size ? Fit::tight : can_borrow(slab, block) ? Fit::loose : Fit::none;
+    return slab.slot_bytes == block.size ? Fit::tight
+           : can_borrow(slab, block)     ? Fit::loose
+                                         : Fit::none;
   }
   template <class Visit>
   void for_each_slab_mate(const Block& block, Visit visit) {
@@ -112,14 +117,17 @@ class DevicePool {
   };
 
   std::size_t total(Charge charge) const {
-    return charge.paged + (shapes_.counts_pages() ? round_up(charge.loose, device_page_bytes) : charge.loose);
+    return charge.paged +
+           (shapes_.counts_pages() ? round_up(charge.loose, device_page_bytes) : charge.loose);
   }
   Charge with(Charge charge, const Block& block) const {
     const std::size_t bytes = shapes_.single(block.size).bytes;
     charge.part(bytes) += bytes;
     return charge;
   }
-  bool fits(Charge charge, const Block& block) const { return total(with(charge, block)) <= limit_bytes_; }
+  bool fits(Charge charge, const Block& block) const {
+    return total(with(charge, block)) <= limit_bytes_;
+  }
 
   std::size_t quota_of(std::size_t size) const {
     const auto found = quotas_.find(size);
@@ -131,8 +139,8 @@ class DevicePool {
 
   /// Where sizes seldom repeat, a block takes a larger slot sooner than stall the device.
   bool can_borrow(const Slab& slab, const Block& block) const {
-    return slab.slot_bytes > block.size && slab.slot_bytes <= 2 * block.size && block.size > 4_KiB &&
-           quota_of(block.size) + quota_of(slab.slot_bytes) == 0 &&
+    return slab.slot_bytes > block.size && slab.slot_bytes <= 2 * block.size &&
+           block.size > 4_KiB && quota_of(block.size) + quota_of(slab.slot_bytes) == 0 &&
            slab.bytes <= shapes_.footprint(block.size);
   }
   Slab* roomier_slab(const Block& block) const {
@@ -179,7 +187,8 @@ class DevicePool {
   }
 
   void free(const Slab& slab) {
-    for (std::size_t i = 0; i < slab.slots.size(); ++i) order_.retire(slab.memory + i * slab.slot_bytes);
+    for (std::size_t i = 0; i < slab.slots.size(); ++i)
+      order_.retire(slab.memory + i * slab.slot_bytes);
     buffers_.erase(slab.memory);
     allocated_.remove(slab);
     remapped_bytes_ += slab.bytes;
@@ -190,7 +199,8 @@ class DevicePool {
   Slab& allocate(const Block& block) {
     const std::size_t have = slabs_.slots_of(block.size);
     const std::size_t quota = quota_of(block.size);
-    const std::size_t expected = quota > have ? quota : std::max(catalog_.count_like(block), 2 * have);
+    const std::size_t expected =
+        quota > have ? quota : std::max(catalog_.count_like(block), 2 * have);
     SlabShape shape = shapes_.best(block.size, std::max<std::size_t>(expected - have, 1),
                                    limit_bytes_ - total(allocated_));
     const auto request = [&] {

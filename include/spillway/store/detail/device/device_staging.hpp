@@ -21,7 +21,8 @@ class DeviceStaging {
     const std::lock_guard lock(mutex_);
     if (unsettled_) acc_.synchronize();
     for (std::size_t at = 0; at < to.size_bytes(); at += buffer_.size()) {
-      const std::span<std::byte> piece(buffer_.data(), std::min(buffer_.size(), to.size_bytes() - at));
+      const std::span<std::byte> piece(buffer_.data(),
+                                       std::min(buffer_.size(), to.size_bytes() - at));
       fill(at, piece);
       unsettled_ = true;
       acc_.copy({to.data() + at, piece.data(), piece.size()}, stream);
@@ -53,7 +54,8 @@ class DeviceStaging {
       for (std::size_t at = 0; at < bytes; at += half) {
         fetch(at + half);
         acc_.synchronize(filled_[at / half % 2]);
-        add_term(total.dtype(), total.bytes().subspan(at * widening, part(at).size() * widening), dtype, part(at).data());
+        add_term(total.dtype(), total.bytes().subspan(at * widening, part(at).size() * widening),
+                 dtype, part(at).data());
       }
     } catch (const Error&) {
       acc_.synchronize(stream);  // The caller may free `term` next.

@@ -45,7 +45,8 @@ class DeviceStore : public HostStore {
   // Tensors -----------------------------------------------------------------------------------
 
   std::size_t block_size(const Range& range, const Access& access) const {
-    return access.host ? HostStore::block_size(range, access) : device_pool_.size_for(*range.tensor, range.bytes());
+    return access.host ? HostStore::block_size(range, access)
+                       : device_pool_.size_for(*range.tensor, range.bytes());
   }
   std::size_t footprint(TensorId id, const Access& access) {
     if (access.host) return HostStore::footprint(id, access);
@@ -71,14 +72,16 @@ class DeviceStore : public HostStore {
     device_.forget(tensor, {0, tensor.bytes});
     device_.evict_all(tensor);
     if (!comes_again(tensor)) {
-      on_failure([&] { device_pool_.note_unwanted(used - device_pool_.used_bytes()); }, [](auto&) {});
+      on_failure([&] { device_pool_.note_unwanted(used - device_pool_.used_bytes()); },
+                 [](auto&) {});
     }
     HostStore::erase(tensor, call);
   }
 
   void resize(TensorId id, std::int64_t rows) {
     const Call call(*this);
-    HostStore::resize(id, rows, [&](Tensor& tensor, Extent range) { device_.forget(tensor, range); });
+    HostStore::resize(id, rows,
+                      [&](Tensor& tensor, Extent range) { device_.forget(tensor, range); });
   }
 
   bool is_ready(TensorId id, const Access& access) {
@@ -99,7 +102,7 @@ class DeviceStore : public HostStore {
     const Range range = catalog_.get(id, name_of(mode));
     time_host_work(host_.steps.current(), access.host);
     return access.host ? acquire_on_host(range, mode, access, call)
-                               : acquire_on_device(range, mode, access, call);
+                       : acquire_on_device(range, mode, access, call);
   }
 
   void release(const Hold& hold, bool abandoned) noexcept {
@@ -119,7 +122,8 @@ class DeviceStore : public HostStore {
   Hold copy(const Hold& hold) {
     Access access{.record = false, .host = hold.block->side == Side::host};
     if (!access.host) access.stream = with_catalog([&](auto&) { return streams_[hold.stream]; });
-    const Hold made = copy_target(hold, [&](TensorId id) { return acquire(id, Mode::overwrite, access); });
+    const Hold made =
+        copy_target(hold, [&](TensorId id) { return acquire(id, Mode::overwrite, access); });
     try {
       const CopyRequest request{made.block->data, hold.block->data, hold.block->range.bytes};
       access.host ? void(std::copy_n(hold.block->data, request.bytes, made.block->data))
@@ -165,7 +169,8 @@ class DeviceStore : public HostStore {
     copy_out(*range.tensor, {{range.bytes()}}, to.data(), call);
   }
 
-  void gather_rows(TensorId id, std::span<const std::int64_t> rows, const TensorView& to, const Access& access) {
+  void gather_rows(TensorId id, std::span<const std::int64_t> rows, const TensorView& to,
+                   const Access& access) {
     const RowList list = row_list(id, rows, to);
     fill(to, access, [&](std::size_t at, std::span<std::byte> piece) {
       HostStore::gather_rows(*this, id, list, at, piece);
@@ -223,12 +228,15 @@ class DeviceStore : public HostStore {
   // Steps and figures -------------------------------------------------------------------------
 
   template <class Scheduler>
-  OpenStep& begin_step(std::string_view name, std::span<const StepAccess> declared, Scheduler& scheduler) {
+  OpenStep& begin_step(std::string_view name, std::span<const StepAccess> declared,
+                       Scheduler& scheduler) {
     Call call(*this);
     measure_link();
     // The host's step is made of the device's chunks too, which only the device's plan can tell.
-    const bool all_host = std::all_of(declared.begin(), declared.end(), [](auto& one) { return one.host; });
-    OpenStep& step = host_.steps.begin_step(name, declared.first(all_host ? declared.size() : 0), planning_with(scheduler), call);
+    const bool all_host =
+        std::all_of(declared.begin(), declared.end(), [](auto& one) { return one.host; });
+    OpenStep& step = host_.steps.begin_step(name, declared.first(all_host ? declared.size() : 0),
+                                            planning_with(scheduler), call);
     try {
       step.above = &begin_device_step(name, declared, scheduler, call);
     } catch (...) {
@@ -264,7 +272,8 @@ class DeviceStore : public HostStore {
     return device_.steps.planner.trace(name, call);
   }
   template <class Scheduler>
-  StepEstimate device_estimate(std::string_view name, std::size_t budget_bytes, Scheduler& scheduler) {
+  StepEstimate device_estimate(std::string_view name, std::size_t budget_bytes,
+                               Scheduler& scheduler) {
     Call call(*this);
     measure_device(name);
     return device_.steps.planner.estimate(name, budget_bytes, planning_with(scheduler), call);
@@ -405,7 +414,8 @@ class DeviceStore : public HostStore {
     bool tried = false;
     const auto landed = [&] {
       bool all = true;
-      for (const Extent range : ranges) all = bring_down({&tensor, {Cut::elements, range}}, tried) && all;
+      for (const Extent range : ranges)
+        all = bring_down({&tensor, {Cut::elements, range}}, tried) && all;
       tried = true;
       return all && tensor.filling == 0;
     };
@@ -423,7 +433,8 @@ class DeviceStore : public HostStore {
     for (const auto& [piece, block] : Transfers::changes_in(*range.tensor, range.bytes())) {
       if (block == nullptr) continue;
       if (!(tried && block->failed(Direction::write))) device_.write_back(*block);
-      if (tried && block->failed(Direction::write) && block->transfers == 0) throw Error(*block->error);
+      if (tried && block->failed(Direction::write) && block->transfers == 0)
+        throw Error(*block->error);
       clean = false;
     }
     return clean;
@@ -451,13 +462,15 @@ class DeviceStore : public HostStore {
       } while (!current());
     });
     if (mode == Mode::read) return hold;
-    range.tensor->for_each_overlap(Side::device, range.bytes(), [&](Block&) { device_.steps.note_loss(); });
+    range.tensor->for_each_overlap(Side::device, range.bytes(),
+                                   [&](Block&) { device_.steps.note_loss(); });
     device_.outdate(*range.tensor, range.bytes());
     return hold;
   }
 
   Hold acquire_on_device(const Range& range, Mode mode, const Access& access, Call& call) {
-    if (is_capturing(acc_, access.stream)) fail_capturing(concat(name_of(mode), " '", range.label(), '\''));
+    if (is_capturing(acc_, access.stream))
+      fail_capturing(concat(name_of(mode), " '", range.label(), '\''));
     bool takes_over = false;
     Hold hold = device_.acquire(range, mode, access, [&](const Hold& leased) {
       Block& block = *leased.block;
@@ -486,7 +499,8 @@ class DeviceStore : public HostStore {
   void release_on_device(const Hold& hold) noexcept {
     const Stream stream = std::exchange(streams_[hold.stream], Stream{});
     free_streams_.push_back(hold.stream);
-    OpTimer<Acc>* const timer = hold.mark ? timer_of(device_.steps.recording_with(hold.mark)) : nullptr;
+    OpTimer<Acc>* const timer =
+        hold.mark ? timer_of(device_.steps.recording_with(hold.mark)) : nullptr;
     if (timer != nullptr) timer->note_release(stream);
     order_.end_use(*hold.block, hold.mode != Mode::read, fences_.mark(stream, StreamRole::engine));
     device_.release(hold);
@@ -502,10 +516,12 @@ class DeviceStore : public HostStore {
   }
 
   template <class Scheduler>
-  OpenStep& begin_device_step(std::string_view name, std::span<const StepAccess> declared, Scheduler& scheduler, Call& call) {
+  OpenStep& begin_device_step(std::string_view name, std::span<const StepAccess> declared,
+                              Scheduler& scheduler, Call& call) {
     const StepHistory* const known = device_.steps.planner.names.find(name);
-    auto extra = known != nullptr && known->extra ? std::static_pointer_cast<DeviceHistory>(known->extra)
-                                                  : std::make_shared<DeviceHistory>(acc_);
+    auto extra = known != nullptr && known->extra
+                     ? std::static_pointer_cast<DeviceHistory>(known->extra)
+                     : std::make_shared<DeviceHistory>(acc_);
     const bool timed = !extra->timer.in_step();
     if (timed) extra->timer.begin_step();
     OpenStep* step = nullptr;
@@ -541,14 +557,16 @@ class DeviceStore : public HostStore {
   /// Its own clock counts only from a host lease to the next access.
   static void time_host_work(OpenStep* step, bool begins) {
     if (step == nullptr) return;
-    std::exchange(step->host_at_work, begins) ? void(step->recorder.pause()) : step->recorder.resume();
+    std::exchange(step->host_at_work, begins) ? void(step->recorder.pause())
+                                              : step->recorder.resume();
   }
 
   void measure_device(std::string_view name) {
     copies_.update_gauges();
     StepHistory* const history = device_.steps.planner.names.find(name);
     const DeviceHistory* const extra = extra_of(history);
-    if (extra != nullptr && !extra->timer.op_seconds().empty()) history->policy.retime(extra->timer.op_seconds());
+    if (extra != nullptr && !extra->timer.op_seconds().empty())
+      history->policy.retime(extra->timer.op_seconds());
   }
 
   Acc acc_;

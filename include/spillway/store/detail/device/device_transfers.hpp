@@ -8,12 +8,13 @@
 
 namespace spillway::detail {
 
-/// What DiskTransfers is to the host, for the device. The tier below it is the host's, which can get
-/// every byte that no device block has changed. The store's lock covers every call.
+/// What DiskTransfers is to the host, for the device. The tier below it is the host's, which can
+/// get every byte that no device block has changed. The store's lock covers every call.
 ///
 /// A transfer is cut into chunks, which wait in one queue until the host has them in memory, or has
 /// room for them. A chunk counts as done once a stream has it, because from then on events keep the
-/// order. Each is also an access in the host's step, and so the host plans for what the device asks.
+/// order. Each is also an access in the host's step, and so the host plans for what the device
+/// asks.
 template <class Acc>
 class DeviceTransfers {
  public:
@@ -29,9 +30,9 @@ class DeviceTransfers {
   /// Returns the bytes that it asks of the host.
   std::uint64_t load(Block& block, Urgency) {
     std::vector<Piece> pieces;
-    block.tensor->for_each_source(Side::device, block.range, &block, [&](Extent piece, Block* from, const auto&) {
-      add(pieces, piece, from);
-    });
+    block.tensor->for_each_source(
+        Side::device, block.range, &block,
+        [&](Extent piece, Block* from, const auto&) { add(pieces, piece, from); });
     std::uint64_t asked = 0;
     for (const Piece& piece : pieces) {
       if (piece.block == nullptr) {
@@ -83,7 +84,8 @@ class DeviceTransfers {
   static std::vector<Piece> changes_in(const Tensor& tensor, Extent range) {
     std::vector<Piece> pieces;
     tensor.contents.for_each(range, [&](Extent piece, const ExtentMap::Contents& found) {
-      add(pieces, piece, found.changed && found.changed->side == Side::device ? found.changed : nullptr);
+      add(pieces, piece,
+          found.changed && found.changed->side == Side::device ? found.changed : nullptr);
     });
     return pieces;
   }
@@ -107,9 +109,11 @@ class DeviceTransfers {
   template <class Work>
   void attempt(Block& block, Work work) noexcept {
     on_failure(work, [&](const Error& error) {
-      const char* const where = block.direction == Direction::read ? "' to the device" : "' to the host";
+      const char* const where =
+          block.direction == Direction::read ? "' to the device" : "' to the host";
       block.error = error;
-      with_memory([&] { block.error = with_context(error, concat("copy of '", label_of(block), where)); });
+      with_memory(
+          [&] { block.error = with_context(error, concat("copy of '", label_of(block), where)); });
       ++stats_.totals.failed_transfers;
     });
   }
@@ -150,9 +154,10 @@ class DeviceTransfers {
         if (block.current_soon()) offer(&block, block.range.end());
       });
       if (best.block == nullptr) {
-        tensor.contents.for_each({at, chunk.range.end() - at}, [&](Extent piece, const auto& found) {
-          if (piece.offset == at) offer(found.changed, piece.end());
-        });
+        tensor.contents.for_each({at, chunk.range.end() - at},
+                                 [&](Extent piece, const auto& found) {
+                                   if (piece.offset == at) offer(found.changed, piece.end());
+                                 });
       }
       if (best.block == nullptr) return {};
       at = sources.emplace_back(best).range.end();
@@ -166,8 +171,7 @@ class DeviceTransfers {
     const Mode mode = role == StreamRole::to_device ? Mode::read : Mode::overwrite;
     OpenStep* const step = host_.steps.current();
     while (piece.bytes != 0) {
-      const std::uint64_t bytes =
-          std::min(piece.bytes, most - block.tensor->head_of(piece.offset));
+      const std::uint64_t bytes = std::min(piece.bytes, most - block.tensor->head_of(piece.offset));
       Chunk& chunk = queue_.emplace_back(block, Extent{piece.offset, bytes}, role);
       ++block.transfers;
       if (role == StreamRole::to_device) {

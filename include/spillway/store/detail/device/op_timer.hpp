@@ -9,8 +9,9 @@
 
 namespace spillway::detail {
 
-/// Times the ops of the steps of one name on the device, by events in the engine's streams. As in Recorder, an
-/// op lasts until the next access, and what lies between `pause` and `resume` is not the engine's.
+/// Times the ops of the steps of one name on the device, by events in the engine's streams. As in
+/// Recorder, an op lasts until the next access, and what lies between `pause` and `resume` is not
+/// the engine's.
 ///
 /// Only some steps are timed, and their figures are read when the device has got there. A failure
 /// costs that step's figures and nothing else.

@@ -20,8 +20,8 @@
 
 namespace spillway::detail {
 
-/// One version of a file. It stays open while descriptors are plentiful, and is otherwise opened for
-/// each read. Thread-safe.
+/// One version of a file. It stays open while descriptors are plentiful, and is otherwise opened
+/// for each read. Thread-safe.
 class AttachedFile {
  public:
   AttachedFile(const std::filesystem::path& path, std::shared_ptr<File> file,
@@ -58,7 +58,8 @@ class AttachedFile {
 
   /// A buffered file, if these bytes are all in the page cache and may be taken from there.
   std::shared_ptr<File> open_cached(Extent bytes, DirectIo policy) {
-    if (policy == DirectIo::require || !cached_pages_ || !cached_pages_->holds(bytes)) return nullptr;
+    if (policy == DirectIo::require || !cached_pages_ || !cached_pages_->holds(bytes))
+      return nullptr;
     const std::lock_guard lock(mutex_);
     std::shared_ptr<File> file = buffered_.lock();
     if (file) return file;
@@ -77,17 +78,19 @@ class AttachedFile {
   void verify(const File& file, Extent read, const std::byte* memory) {
     const auto& checked = facts_->checked;
     const std::uint64_t step = facts_->chunk_bytes;
-    auto run = std::partition_point(checked.begin(), checked.end(),
-                                    [&](const auto& one) { return one.bytes.end() <= read.offset; });
+    auto run = std::partition_point(checked.begin(), checked.end(), [&](const auto& one) {
+      return one.bytes.end() <= read.offset;
+    });
     for (; run != checked.end() && run->bytes.offset < read.end(); ++run) {
       const Extent shared = overlap_of(read, run->bytes);
       for (std::uint64_t i = (shared.offset - run->bytes.offset) / step;
            run->bytes.offset + i * step < shared.end(); ++i) {
         if (verified_[run->first_sum + i]) continue;
         const Extent chunk = overlap_of({run->bytes.offset + i * step, step}, run->bytes);
-        const std::uint64_t sum = overlap_of(chunk, read) == chunk
-                                      ? checksum({memory + (chunk.offset - read.offset), chunk.bytes})
-                                      : checksum_in_file(file, chunk);
+        const std::uint64_t sum =
+            overlap_of(chunk, read) == chunk
+                ? checksum({memory + (chunk.offset - read.offset), chunk.bytes})
+                : checksum_in_file(file, chunk);
         if (sum != facts_->sums[run->first_sum + i]) {
           fail(Errc::corrupt, "bytes ", chunk.offset, " to ", chunk.end(), " of ", name_,
                " do not match their checksum; the checkpoint is damaged, so use another");
@@ -110,7 +113,8 @@ class AttachedFile {
     xxhash::reset(state);
     for (std::uint64_t at = chunk.offset; at < chunk.end();) {
       const std::uint64_t start = round_down(at, store_alignment);
-      const ssize_t got = ::pread(file.fd(), buffer.data(), buffer.size(), static_cast<off_t>(start));
+      const ssize_t got =
+          ::pread(file.fd(), buffer.data(), buffer.size(), static_cast<off_t>(start));
       if (got < 0 && errno == EINTR) continue;
       const std::uint64_t end =
           std::min(chunk.end(), start + static_cast<std::uint64_t>(std::max<ssize_t>(got, 0)));
@@ -151,7 +155,8 @@ class AttachedFiles {
     }
     std::shared_ptr<File> file = queue_.open(path, File::Mode::read);
     if (facts && file->version() != version) {
-      fail(Errc::io, file->name(), " was changed or replaced while it was being attached; try again");
+      fail(Errc::io, file->name(),
+           " was changed or replaced while it was being attached; try again");
     }
     if (!facts) facts = std::make_shared<const FileFacts>(FileFacts{version = file->version()});
     if (known_.size() >= next_tidy_) {
@@ -170,7 +175,8 @@ class AttachedFiles {
     const std::lock_guard lock(mutex_);
     for (const auto& [key, weak] : known_) {
       const auto file = weak.lock();
-      if (!absent && file && !file->stays_open() && file->lies_under(real)) file->open(queue_, true);
+      if (!absent && file && !file->stays_open() && file->lies_under(real))
+        file->open(queue_, true);
     }
   }
 

@@ -22,7 +22,8 @@ inline void check_extents(std::span<const FileExtent> extents, std::uint64_t ten
     if (fits) left -= extent.bytes * extent.count;
   }
   if (fits && left == 0) return;
-  fail(Errc::mismatch, "it has ", tensor_bytes, " bytes, but its extents have ", fits ? "fewer" : "more");
+  fail(Errc::mismatch, "it has ", tensor_bytes, " bytes, but its extents have ",
+       fits ? "fewer" : "more");
 }
 
 class Attachment {
@@ -39,7 +40,8 @@ class Attachment {
     const std::filesystem::path* path = nullptr;
     std::uint64_t begin = 0 - part.offset;  // Of the extent in the tensor, wrapping.
     for (const FileExtent& extent : extents) {
-      if (path == nullptr || *path != extent.path) file = files.open(*(path = &extent.path), options.facts);
+      if (path == nullptr || *path != extent.path)
+        file = files.open(*(path = &extent.path), options.facts);
       check_within(*file, extent);
       const std::uint64_t bytes = extent.bytes * extent.count;
       const Extent own = overlap_of(Extent{begin + part.offset, bytes}, part);
@@ -51,7 +53,8 @@ class Attachment {
         home.holder = std::shared_ptr<void>(both, file.get());
         home.strides = &both->second;
       }
-      if (own.bytes != 0) homes_.emplace_back(Extent{own.offset - part.offset, own.bytes}, std::move(home));
+      if (own.bytes != 0)
+        homes_.emplace_back(Extent{own.offset - part.offset, own.bytes}, std::move(home));
       begin += bytes;
     }
   }
@@ -61,7 +64,8 @@ class Attachment {
     tensor.alignment = static_cast<std::uint8_t>(alignment_);
     for (const auto& [range, home] : homes_) {
       tensor.contents.assign(range, {nullptr, home});
-      const auto phase = static_cast<std::uint16_t>(home.strides != nullptr ? 0 : home.shift % store_alignment);
+      const auto phase =
+          static_cast<std::uint16_t>(home.strides != nullptr ? 0 : home.shift % store_alignment);
       if (range.offset == 0) tensor.file_phase = phase;
       if (range.offset != 0) tensor.extras().later_phases.emplace_back(range.offset, phase);
     }
@@ -71,11 +75,12 @@ class Attachment {
   static void check_within(const AttachedFile& file, const FileExtent& extent) {
     const std::uint64_t size = file.size_bytes();
     if (extent.offset <= size && extent.bytes <= size - extent.offset &&
-        (extent.count <= 1 || extent.stride <= (size - extent.offset - extent.bytes) / (extent.count - 1))) {
+        (extent.count <= 1 ||
+         extent.stride <= (size - extent.offset - extent.bytes) / (extent.count - 1))) {
       return;
     }
-    fail(Errc::invalid_argument, "its ", extent.bytes * extent.count, " bytes at offset ", extent.offset,
-         " pass the end of ", file.name(), ", which has ", size,
+    fail(Errc::invalid_argument, "its ", extent.bytes * extent.count, " bytes at offset ",
+         extent.offset, " pass the end of ", file.name(), ", which has ", size,
          "; the file is truncated, or the shape or offset is wrong");
   }
 

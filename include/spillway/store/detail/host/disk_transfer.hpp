@@ -14,10 +14,10 @@ namespace spillway::detail {
 /// runs without that lock.
 struct DiskTransfer : Job {
   struct Piece {
-    Extent range;       ///< In the tensor.
-    std::byte* memory;  ///< Where it is read to, or written from.
-    Block* block;       ///< Which a write is of, or a read copies from.
-    Home home{};        ///< Which a read comes from otherwise, or a write makes.
+    Extent range;         ///< In the tensor.
+    std::byte* memory;    ///< Where it is read to, or written from.
+    Block* block;         ///< Which a write is of, or a read copies from.
+    Home home{};          ///< Which a read comes from otherwise, or a write makes.
     bool padded = false;  ///< The memory up to the next multiple of the alignment may be used too.
     const std::byte* source = nullptr;
     std::size_t first_part = 0;
@@ -72,7 +72,8 @@ struct DiskTransfer : Job {
   /// On the I/O thread, when every part has landed.
   void check_files() {
     for (std::size_t i = 1; i < seams_.size(); ++i) {
-      std::memcpy(parts[i].memory - slide(), seams_[i].data(), std::min(slide(), parts[i].data.size()));
+      std::memcpy(parts[i].memory - slide(), seams_[i].data(),
+                  std::min(slide(), parts[i].data.size()));
     }
     const File* checked = nullptr;
     for (const Piece& piece : pieces) {
@@ -110,7 +111,9 @@ struct DiskTransfer : Job {
   }
 
   std::size_t head() const { return pieces[0].in_home().offset % store_alignment; }
-  std::size_t slide() const { return static_cast<std::size_t>(in_place + head() - pieces[0].memory); }
+  std::size_t slide() const {
+    return static_cast<std::size_t>(in_place + head() - pieces[0].memory);
+  }
 
   /// Where the window leaves the data misaligned, each part slides down by under 64 bytes as it
   /// lands. The bytes that would slide into the part before, which may still be in flight, are set
@@ -120,10 +123,11 @@ struct DiskTransfer : Job {
     const std::size_t total = head() + piece.range.bytes;
     for (std::size_t at = 0; at < total; at += step) {
       const std::size_t bytes = std::min(step, total - at);
-      parts.push_back({.file = piece.file.get(),
-                       .window = {piece.in_home().offset - head() + at, round_up(bytes, store_alignment)},
-                       .data = {in_place + at, bytes},
-                       .memory = in_place + at});
+      parts.push_back(
+          {.file = piece.file.get(),
+           .window = {piece.in_home().offset - head() + at, round_up(bytes, store_alignment)},
+           .data = {in_place + at, bytes},
+           .memory = in_place + at});
     }
     if (slide() != 0) seams_.resize(parts.size());
   }
@@ -168,7 +172,8 @@ struct DiskTransfer : Job {
     auto after = std::partition_point(pieces.begin(), pieces.end(),
                                       [&](const Piece& one) { return one.first_part <= index; });
     if (const Piece& piece = after[-1]; piece.home.strides) {
-      piece.attached().verify(*piece.file, {part.window.offset, part.skip + part.data.size()}, part.memory);
+      piece.attached().verify(*piece.file, {part.window.offset, part.skip + part.data.size()},
+                              part.memory);
       piece.strided().scatter(part);
     }
     if (after[-1].home.kind != Home::Kind::swap) return;
@@ -176,7 +181,8 @@ struct DiskTransfer : Job {
     if (direction == Direction::read) return SwapSpace::verify(value, part);
     if (gathers) std::memset(part.memory, 0, part.window.bytes);
     for (; gathers && after != pieces.begin() && after[-1].first_part == index; --after) {
-      std::memcpy(part.memory + after[-1].in_home().offset, after[-1].memory, after[-1].range.bytes);
+      std::memcpy(part.memory + after[-1].in_home().offset, after[-1].memory,
+                  after[-1].range.bytes);
     }
     SwapSpace::seal(value, part);
   }

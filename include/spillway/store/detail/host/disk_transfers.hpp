@@ -39,10 +39,11 @@ class DiskTransfers {
     Piece& last = transfer->pieces.back();
     last.padded = last.range.end() == block.range.end() && block.size >= page_bytes_;
     const std::size_t head = last.in_home().offset % store_alignment;
-    if (last.range == block.range && last.home.kind == Home::Kind::file && !last.home.strides && last.padded &&
-        head + block.range.bytes <= block.size) {
+    if (last.range == block.range && last.home.kind == Home::Kind::file && !last.home.strides &&
+        last.padded && head + block.range.bytes <= block.size) {
       transfer->in_place = block.memory;
-      last.memory = block.data = block.memory + round_down(head, std::size_t{block.tensor->alignment});
+      last.memory = block.data =
+          block.memory + round_down(head, std::size_t{block.tensor->alignment});
     }
     transfer->target = &block;
     block.transfer = transfer.get();
@@ -51,12 +52,14 @@ class DiskTransfers {
     return transfer->drive_bytes;
   }
 
-  /// Reads ranges, end to end, into memory that is no block's, leaving out what a device has changed.
-  /// It has ended when it is `collected`.
+  /// Reads ranges, end to end, into memory that is no block's, leaving out what a device has
+  /// changed. It has ended when it is `collected`.
   TransferPtr read(Tensor& tensor, std::span<const Extent> ranges, std::byte* to) {
-    TransferPtr transfer = begin_read(tensor, ranges.size() == 1 ? ranges[0] : Extent{0, tensor.bytes}, Urgency::demand);
+    TransferPtr transfer = begin_read(
+        tensor, ranges.size() == 1 ? ranges[0] : Extent{0, tensor.bytes}, Urgency::demand);
     transfer->pieces.reserve(ranges.size());
-    for (const Extent range : ranges) add_pieces(*transfer, tensor, range, std::exchange(to, to + range.bytes), nullptr);
+    for (const Extent range : ranges)
+      add_pieces(*transfer, tensor, range, std::exchange(to, to + range.bytes), nullptr);
     list(transfer);
     return transfer;
   }
@@ -75,7 +78,8 @@ class DiskTransfers {
       contents.for_each(block.range, [&](Extent piece, const ExtentMap::Contents& found) {
         for (std::uint64_t at = piece.offset; found.changed == &block && at < piece.end();) {
           const Extent cut{at, std::min(piece.end() - at, max_value_bytes)};
-          pieces.push_back({cut, block.bytes_of(cut).data(), &block, {}, block.size >= page_bytes_});
+          pieces.push_back(
+              {cut, block.bytes_of(cut).data(), &block, {}, block.size >= page_bytes_});
           at = cut.end();
         }
       });
@@ -103,7 +107,8 @@ class DiskTransfers {
 
   /// Without the lock. The drive gets its work first, and the copies are made meanwhile.
   void start(TransferPtr first) noexcept {
-    for (DiskTransfer* transfer = first.get(); transfer != nullptr; transfer = transfer->next.get()) {
+    for (DiskTransfer* transfer = first.get(); transfer != nullptr;
+         transfer = transfer->next.get()) {
       submit(*transfer);
     }
     bool ended_here = false;
@@ -156,14 +161,17 @@ class DiskTransfers {
   /// Each byte comes from the block that changed it, or else from a current one, or from its home.
   static void add_pieces(DiskTransfer& transfer, Tensor& tensor, Extent range, std::byte* to,
                          const Block* target) {
-    tensor.for_each_source(Side::host, range, target, [&](Extent piece, Block* from, const auto& found) {
-      if (from != nullptr ? from == target : found.changed != nullptr) return;
-      Piece& added = transfer.pieces.emplace_back(
-          Piece{piece, to + (piece.offset - range.offset), from, from == nullptr ? found.home : Home{}});
-      if (from != nullptr) added.source = from->bytes_of(piece).data();
-      if (added.on_drive()) transfer.drive_bytes += piece.bytes;
-      if (added.home.kind == Home::Kind::file && !added.attached().stays_open()) transfer.reopens = true;
-    });
+    tensor.for_each_source(
+        Side::host, range, target, [&](Extent piece, Block* from, const auto& found) {
+          if (from != nullptr ? from == target : found.changed != nullptr) return;
+          Piece& added =
+              transfer.pieces.emplace_back(Piece{piece, to + (piece.offset - range.offset), from,
+                                                 from == nullptr ? found.home : Home{}});
+          if (from != nullptr) added.source = from->bytes_of(piece).data();
+          if (added.on_drive()) transfer.drive_bytes += piece.bytes;
+          if (added.home.kind == Home::Kind::file && !added.attached().stays_open())
+            transfer.reopens = true;
+        });
   }
 
   void list(const TransferPtr& transfer) noexcept {
@@ -186,7 +194,8 @@ class DiskTransfers {
       });
     }
     if (transfer.drive_bytes == 0 || transfer.error) return void(end_half(transfer));
-    queue_.submit(transfer.shared_from_this(), transfer.urgent ? Urgency::demand : Urgency::background);
+    queue_.submit(transfer.shared_from_this(),
+                  transfer.urgent ? Urgency::demand : Urgency::background);
   }
 
   /// Returns whether that ended it.

@@ -16,7 +16,8 @@ class HostPool : public PageRuns {
       const std::size_t head = tensor.attached ? tensor.head_of(range.offset) : 0;
       return round_up(head + tensor.room_for(range), page());
     }
-    const std::size_t slots = page() / round_up(std::max(range.bytes, least_slot_bytes), lease_alignment);
+    const std::size_t slots =
+        page() / round_up(std::max(range.bytes, least_slot_bytes), lease_alignment);
     return round_down(page() / slots, lease_alignment);
   }
   bool is_small(std::size_t size) const { return size < page(); }

@@ -27,7 +27,8 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   static constexpr bool is_discrete = false;
 
   /// Plans leave room to keep the drive's queue full.
-  HostStore(const StoreOptions& options, TransferQueue& queue, Budget::Kind kind = Budget::Kind::host)
+  HostStore(const StoreOptions& options, TransferQueue& queue,
+            Budget::Kind kind = Budget::Kind::host)
       : queue_(queue),
         space_(std::in_place, queue, options.swap_dirs, options.disk_quota_bytes),
         host_({options.budget, kind}, catalog_, pool_, disk_, stats_, options.io.in_flight_bytes) {}
@@ -53,11 +54,13 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
 
   // Tensors -----------------------------------------------------------------------------------
 
-  static TensorSpec::Form describe(const char* operation, std::string_view name,
-                                                    const DType& dtype, const Shape& shape, bool grows = false) {
+  static TensorSpec::Form describe(const char* operation, std::string_view name, const DType& dtype,
+                                   const Shape& shape, bool grows = false) {
     try {
-      if (grows && shape.rank() == 0) fail(Errc::invalid_argument, "a scalar has no rows to grow by");
-      if (dtype.bytes(shape.elements()) > Growth::most_bytes && grows) fail(Errc::invalid_argument, "it is too large");
+      if (grows && shape.rank() == 0)
+        fail(Errc::invalid_argument, "a scalar has no rows to grow by");
+      if (dtype.bytes(shape.elements()) > Growth::most_bytes && grows)
+        fail(Errc::invalid_argument, "it is too large");
     } catch (const Error& error) {
       throw with_context(error, concat(operation, " '", name, '\''));
     }
@@ -70,7 +73,8 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
 
   /// Its bytes are those of the joined extents, after the first `skip`.
   TensorId attach(std::string_view name, DType dtype, const Shape& shape,
-                  std::span<const FileExtent> extents, const AttachOptions& options, std::uint64_t skip = 0) {
+                  std::span<const FileExtent> extents, const AttachOptions& options,
+                  std::uint64_t skip = 0) {
     const TensorSpec::Form form = describe("attach", name, dtype, shape);
     try {
       const Attachment attachment(files_, extents, {skip, form.bytes()}, options);
@@ -98,8 +102,9 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     return pool_.size_for(*range.tensor, range.bytes());
   }
   std::size_t footprint(TensorId id, HostAccess access) {
-    return with_range(id, "footprint",
-                      [&](const Range& range) { return pool_.footprint(block_size(range, access), 0); });
+    return with_range(id, "footprint", [&](const Range& range) {
+      return pool_.footprint(block_size(range, access), 0);
+    });
   }
 
   void discard(TensorId id, HostAccess access) {
@@ -179,7 +184,8 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     copy_out(*range.tensor, {{range.bytes()}}, to.data(), call);
   }
 
-  void gather_rows(TensorId id, std::span<const std::int64_t> rows, const TensorView& to, HostAccess) {
+  void gather_rows(TensorId id, std::span<const std::int64_t> rows, const TensorView& to,
+                   HostAccess) {
     gather_rows(*this, id, row_list(id, rows, to), 0, to.bytes());
   }
 
@@ -206,7 +212,8 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   // Steps and figures -------------------------------------------------------------------------
 
   template <class Scheduler>
-  OpenStep& begin_step(std::string_view name, std::span<const StepAccess> declared, Scheduler& scheduler) {
+  OpenStep& begin_step(std::string_view name, std::span<const StepAccess> declared,
+                       Scheduler& scheduler) {
     Call call(*this);
     measure_link();
     return host_.steps.begin_step(name, declared, planning_with(scheduler), call);
@@ -354,7 +361,8 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
                 tensor = &catalog_.get_whole(id, "erase", "discard frees a range");
                 tensor->check_free({0, tensor->bytes}, Mode::overwrite, false, "erase");
                 if (tensor->leases != 0) {
-                  fail(Errc::busy, "erase '", tensor->spec->name, "': it is leased; release that first");
+                  fail(Errc::busy, "erase '", tensor->spec->name,
+                       "': it is leased; release that first");
                 }
                 bool idle = true;
                 tensor->for_each_block([&](const Block& block) { idle &= block.transfers == 0; });
@@ -363,7 +371,9 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     return *tensor;
   }
 
-  bool comes_again(const Tensor& tensor) { return tensor.made_in_step && host_.steps.current() != nullptr; }
+  bool comes_again(const Tensor& tensor) {
+    return tensor.made_in_step && host_.steps.current() != nullptr;
+  }
 
   template <class AnyCall>
   void erase(Tensor& tensor, AnyCall& call) {
@@ -385,10 +395,13 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     const auto refuse = [&](Errc code, const auto&... why) {
       fail(code, "resize '", tensor.spec->name, "': ", why...);
     };
-    if (!tensor.growth) refuse(Errc::invalid_argument, "its size is fixed; make it with create_growing");
+    if (!tensor.growth)
+      refuse(Errc::invalid_argument, "its size is fixed; make it with create_growing");
     if (rows < 0) refuse(Errc::invalid_argument, "it cannot have ", rows, " rows");
-    if (tensor.leases != 0 || tensor.pending) refuse(Errc::busy, "it is leased; release that first");
-    const auto form = describe("resize", tensor.spec->name, tensor.spec->dtype, tensor.spec->shape.with(0, rows), true);
+    if (tensor.leases != 0 || tensor.pending)
+      refuse(Errc::busy, "it is leased; release that first");
+    const auto form = describe("resize", tensor.spec->name, tensor.spec->dtype,
+                               tensor.spec->shape.with(0, rows), true);
     if (const std::uint64_t bytes = form.bytes(); bytes < tensor.bytes) {
       set_contents(tensor, {bytes, tensor.bytes - bytes}, Home::Kind::zeros);
       dropped(tensor, Extent{bytes, tensor.bytes - bytes});
@@ -401,14 +414,17 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   template <class Store, class Tier, class AnyAccess>
   void set_resident(Store& store, Tier& tier, TensorId id, bool resident, AnyAccess access) {
     access.record = false;
-    if (resident && with_range(id, "set_resident", [](auto range) { return range.spec().form->grows; })) {
-      fail(Errc::invalid_argument, "set_resident: a growing tensor moves as it grows, so it cannot be resident");
+    if (resident &&
+        with_range(id, "set_resident", [](auto range) { return range.spec().form->grows; })) {
+      fail(Errc::invalid_argument,
+           "set_resident: a growing tensor moves as it grows, so it cannot be resident");
     }
     const Hold hold = resident ? store.acquire(id, Mode::read, access) : Hold();
     {
       const StoreCall<Store> call(store);
       const Range range = catalog_.get(id, "set_resident");
-      if (Block* block = tier.find(*range.tensor, range.bytes())) tier.set_resident(*block, resident);
+      if (Block* block = tier.find(*range.tensor, range.bytes()))
+        tier.set_resident(*block, resident);
     }
     if (resident) store.release(hold, false);
   }
@@ -421,14 +437,17 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   }
   /// Fills `to` with the list's bytes from `first` on.
   template <class Store>
-  void gather_rows(Store& store, TensorId id, const RowList& list, std::uint64_t first, std::span<std::byte> to) {
+  void gather_rows(Store& store, TensorId id, const RowList& list, std::uint64_t first,
+                   std::span<std::byte> to) {
     constexpr std::uint64_t rows_at_once = 1024;
     for (std::size_t at = 0; at < to.size();) {
-      const std::size_t bytes = std::min(to.size() - at, std::min(list.row_bytes, 1_GiB) * rows_at_once);
+      const std::size_t bytes =
+          std::min(to.size() - at, std::min(list.row_bytes, 1_GiB) * rows_at_once);
       const std::vector<Extent> extents = list.extents_of({first + at, bytes});
       StoreCall<Store> call(store);
       Tensor& tensor = *catalog_.get(id, "gather_rows").tensor;
-      for (const Extent extent : extents) tensor.check_free(extent, Mode::read, false, "gather_rows");
+      for (const Extent extent : extents)
+        tensor.check_free(extent, Mode::read, false, "gather_rows");
       store.copy_out(tensor, extents, &to[std::exchange(at, at + bytes)], call);
     }
   }
@@ -439,7 +458,8 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     const Range range = like.range();
     Lock lock(mutex_);
     if (closed_) fail(Errc::invalid_argument, "copy of '", range.label(), "': its store is gone");
-    Tensor& tensor = catalog_.add(concat("a copy of ", range.label()), {range.spec().dtype, range.shape(), false}, false);
+    Tensor& tensor = catalog_.add(concat("a copy of ", range.label()),
+                                  {range.spec().dtype, range.shape(), false}, false);
     tensor.lease_copy = true;
     lock.unlock();
     try {

@@ -15,9 +15,9 @@ namespace spillway::detail {
 /// Runs of whole pages, cut from large mappings that never total more than a limit.
 ///
 /// In the usual case a run is a best fit in memory that is already mapped, so it lies on huge pages
-/// and costs no system call or page fault. An arena alone could be too fragmented for a run that the
-/// budget allows. Then `renew` trades the free scraps for one new mapping, which always works and
-/// never moves a run.
+/// and costs no system call or page fault. An arena alone could be too fragmented for a run that
+/// the budget allows. Then `renew` trades the free scraps for one new mapping, which always works
+/// and never moves a run.
 ///
 /// Unmapping is slow, so calls only list it, and it counts as mapped until `finish_unmapping`.
 class PageRuns {
@@ -84,8 +84,8 @@ class PageRuns {
     limit_bytes_ = bytes;
   }
 
-  /// Says that so much of the free memory is unlikely to be wanted again. Once that adds up, most of
-  /// the free memory goes back to the system.
+  /// Says that so much of the free memory is unlikely to be wanted again. Once that adds up, most
+  /// of the free memory goes back to the system.
   void note_unwanted(std::size_t bytes) {
     unwanted_bytes_ += bytes;
     const std::size_t kept = round_up(std::max(8_MiB, used_bytes_ / 16), page_);
@@ -106,7 +106,8 @@ class PageRuns {
   /// This alone needs no lock.
   void run_unmapping(std::vector<Unmapping>& work) noexcept {
     for (Unmapping& one : work) {
-      on_failure([&] { space_.release(one.pages); }, [&](const Error& error) { one.failure = error; });
+      on_failure([&] { space_.release(one.pages); },
+                 [&](const Error& error) { one.failure = error; });
     }
   }
   void finish_unmapping(const std::vector<Unmapping>& work) noexcept {

@@ -17,7 +17,8 @@ struct StridedRead {
   /// From the first byte to the last, in the file.
   Extent span() const { return {run_at(0).offset, run_at(to.size() - 1).end() - run_at(0).offset}; }
 
-  /// Runs that lie close share a window. A part's `data` is its last run, and `scatter` does the rest.
+  /// Runs that lie close share a window. A part's `data` is its last run, and `scatter` does the
+  /// rest.
   void add_parts(Job& job, File& file, const PartLimits& limits) const {
     const bool close = strides.stride - strides.run_bytes <= most_gap_bytes;
     for (std::size_t at = 0; at < to.size();) {

@@ -16,8 +16,12 @@ namespace spillway::detail {
 class RowExchange {
  public:
   /// `wanted` has each rank's rows as bytes, and `kept` the rows of the table that each rank keeps.
-  RowExchange(const std::vector<std::string>& wanted, std::vector<IndexRange> kept, int rank, std::size_t row_bytes)
-      : kept_(std::move(kept)), row_bytes_(row_bytes), sent_(kept_.size()), received_(kept_.size()) {
+  RowExchange(const std::vector<std::string>& wanted, std::vector<IndexRange> kept, int rank,
+              std::size_t row_bytes)
+      : kept_(std::move(kept)),
+        row_bytes_(row_bytes),
+        sent_(kept_.size()),
+        received_(kept_.size()) {
     const auto own = static_cast<std::size_t>(rank);
     for (std::size_t asker = 0; asker < wanted.size(); ++asker) {
       for (std::size_t at = 0; at < wanted[asker].size(); at += sizeof(std::int64_t)) {
@@ -34,9 +38,11 @@ class RowExchange {
   const std::vector<std::int64_t>& rows_to_send() const { return to_send_; }
   std::size_t buffer_bytes() const { return (to_send_.size() + keepers_.size()) * row_bytes_; }
 
-  /// Collective. `buffer` begins with the rows to send. Returns where each wanted row then is in it.
+  /// Collective. `buffer` begins with the rows to send. Returns where each wanted row then is in
+  /// it.
   template <Communicator Comm>
-  std::vector<const std::byte*> run(const Comm& comm, std::byte* buffer, std::string_view label) const {
+  std::vector<const std::byte*> run(const Comm& comm, std::byte* buffer,
+                                    std::string_view label) const {
     std::vector<std::span<const std::byte>> send;
     std::vector<std::span<std::byte>> receive;
     const auto take = [&](std::size_t rows) {
@@ -56,7 +62,8 @@ class RowExchange {
  private:
   std::size_t keeper_of(std::int64_t row) const {
     const auto before = [&](const IndexRange& rows) { return rows.end <= row; };
-    return static_cast<std::size_t>(std::partition_point(kept_.begin(), kept_.end(), before) - kept_.begin());
+    return static_cast<std::size_t>(std::partition_point(kept_.begin(), kept_.end(), before) -
+                                    kept_.begin());
   }
 
   std::vector<IndexRange> kept_;
@@ -70,8 +77,9 @@ class RowExchange {
 /// Collective, through `layer`. `kept` is as for RowExchange.
 template <Communicator Comm, class Layer, class Store>
 void exchange_rows(const Comm& comm, Layer& layer, Store& store, TensorId id, TensorId local,
-                   std::vector<IndexRange> kept, std::span<const std::int64_t> rows, const TensorView& to,
-                   [[maybe_unused]] const typename Store::Access& access, const std::string& label) {
+                   std::vector<IndexRange> kept, std::span<const std::int64_t> rows,
+                   const TensorView& to, [[maybe_unused]] const typename Store::Access& access,
+                   const std::string& label) {
   std::size_t row_bytes = 0;
   const std::vector<std::string> wanted = layer.over_ranks(label, [&] {
     const std::int64_t first = store.with_range(id, "gather_rows", [&](const Range& range) {
@@ -81,7 +89,8 @@ void exchange_rows(const Comm& comm, Layer& layer, Store& store, TensorId id, Te
     });
     std::vector<std::int64_t> in_table(rows.begin(), rows.end());
     for (std::int64_t& row : in_table) row += first;
-    return std::string(reinterpret_cast<const char*>(in_table.data()), in_table.size() * sizeof first);
+    return std::string(reinterpret_cast<const char*>(in_table.data()),
+                       in_table.size() * sizeof first);
   });
   const RowExchange exchange(wanted, std::move(kept), comm.rank(), row_bytes);
   Reservation charged;
@@ -90,7 +99,8 @@ void exchange_rows(const Comm& comm, Layer& layer, Store& store, TensorId id, Te
     charged = layer.reserve(exchange.buffer_bytes());
     buffer.resize(exchange.buffer_bytes());
     const auto count = static_cast<std::int64_t>(exchange.rows_to_send().size());
-    store.gather_rows(local, exchange.rows_to_send(), {buffer.data(), to.dtype(), to.shape().with(0, count)}, {});
+    store.gather_rows(local, exchange.rows_to_send(),
+                      {buffer.data(), to.dtype(), to.shape().with(0, count)}, {});
     return std::string();
   });
   const std::vector<const std::byte*> places = exchange.run(comm, buffer.data(), label);

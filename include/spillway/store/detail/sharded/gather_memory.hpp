@@ -13,9 +13,9 @@ namespace spillway::detail {
 /// The memory that a sharded store gathers into: the host's, or a device's. Nothing else about a
 /// gather differs between them.
 ///
-/// On the device, a stream of this object's own waits for a copy's earlier users and for this rank's
-/// rows, and the gather waits for that stream. The host waits for the gather before the copy is
-/// leased or dropped, because only there can a failed or absent rank be noticed.
+/// On the device, a stream of this object's own waits for a copy's earlier users and for this
+/// rank's rows, and the gather waits for that stream. The host waits for the gather before the copy
+/// is leased or dropped, because only there can a failed or absent rank be noticed.
 template <class Store>
 class GatherMemory {
   using Access = typename Store::Access;

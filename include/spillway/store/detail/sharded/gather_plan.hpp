@@ -9,8 +9,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include <spillway/core/detail/checksum.hpp>
 #include <spillway/core/bytes.hpp>
+#include <spillway/core/detail/checksum.hpp>
 #include <spillway/plan/plan.hpp>
 #include <spillway/plan/trace.hpp>
 
@@ -52,7 +52,8 @@ inline std::uint64_t signature_of(const std::vector<GatherRead>& reads) {
 /// range that is larger than the budget is gathered for each read, and held for no longer.
 template <class Scheduler>
 std::vector<GatherCue> plan_gathers(const std::vector<GatherRead>& reads,
-                                           std::vector<LinkPoint> link, std::size_t budget_bytes, Scheduler& scheduler) {
+                                    std::vector<LinkPoint> link, std::size_t budget_bytes,
+                                    Scheduler& scheduler) {
   const auto count = static_cast<std::int64_t>(reads.size());
   budget_bytes = std::max<std::size_t>(budget_bytes, 1);
   Trace trace{.link = std::move(link), .link_index = ranks_link};
@@ -62,8 +63,7 @@ std::vector<GatherCue> plan_gathers(const std::vector<GatherRead>& reads,
     const auto [found, added] =
         indices.try_emplace(read.key, static_cast<std::uint32_t>(uses.size()));
     if (added) {
-      trace.tensors.push_back(
-          {std::to_string(uses.size()), std::min(read.size, budget_bytes)});
+      trace.tensors.push_back({std::to_string(uses.size()), std::min(read.size, budget_bytes)});
       uses.emplace_back();
     }
     uses[found->second].push_back(std::ssize(trace.ops));

@@ -20,13 +20,16 @@ class GatherRunner {
   std::int64_t clock() const { return clock_; }
   const GatherCursor& cursor() const { return history_->cursor; }
   /// The read at a place that the cursor has named.
-  const RecordedAccess& planned_read(std::size_t place) const { return (*history_->planned_reads)[place]; }
+  const RecordedAccess& planned_read(std::size_t place) const {
+    return (*history_->planned_reads)[place];
+  }
 
   /// Collective. `completed` is of the step before. Returns whether it made a plan.
   template <Communicator Comm, class Scheduler>
   bool begin_step(const Comm& comm, std::string_view name, bool completed, std::size_t budget_bytes,
                   const Recording& declared, Scheduler& scheduler) {
-    std::vector<GatherRead> expected = reads_of(declared, std::vector<std::int64_t>(declared.accesses->size(), -1));
+    std::vector<GatherRead> expected =
+        reads_of(declared, std::vector<std::int64_t>(declared.accesses->size(), -1));
     std::string label = concat("step '", name, '\'');
     if (!expected.empty()) label += concat(", declared as ", signature_of(expected));
     const Timer timer;
@@ -68,7 +71,8 @@ class GatherRunner {
 
   GatherCursor::Orders note_read(const Range& range, std::size_t size, std::int64_t changed_at) {
     recorder_.pause();
-    const Recorder::Mark mark = recorder_.note_access(*range.tensor, range.bytes(), size, Mode::read);
+    const Recorder::Mark mark =
+        recorder_.note_access(*range.tensor, range.bytes(), size, Mode::read);
     Recorder::note_release(mark);
     if (mark) valid_from_.push_back(changed_at - step_start_);
     ++clock_;
@@ -99,13 +103,16 @@ class GatherRunner {
 
     bool needs_plan(std::uint64_t budget) const {
       if (reads.empty()) return false;
-      const bool resized = std::max(budget, planned_budget) / 5 * 4 > std::min(budget, planned_budget);
-      return cursor.empty() || budget < planned_budget / 5 * 4 || (repeated && (signature != planned || resized));
+      const bool resized =
+          std::max(budget, planned_budget) / 5 * 4 > std::min(budget, planned_budget);
+      return cursor.empty() || budget < planned_budget / 5 * 4 ||
+             (repeated && (signature != planned || resized));
     }
   };
 
   /// Each read is an op.
-  static std::vector<GatherRead> reads_of(const Recording& step, const std::vector<std::int64_t>& valid_from) {
+  static std::vector<GatherRead> reads_of(const Recording& step,
+                                          const std::vector<std::int64_t>& valid_from) {
     std::vector<GatherRead> reads;
     for (std::size_t i = 0; i < valid_from.size(); ++i) {
       const RecordedAccess& read = (*step.accesses)[i];
@@ -130,9 +137,10 @@ class GatherRunner {
   template <class Scheduler>
   std::vector<GatherCue> plan(std::size_t budget_bytes, Scheduler& scheduler) const {
     const double seconds_per_byte = std::max(1e-12, gather_seconds_ / (gathered_bytes_ + 1));
-    std::vector<GatherCue> cues = plan_gathers(
-        history_->reads, {{1, latency_seconds_}, {1_GiB, latency_seconds_ + seconds_per_byte * 1_GiB}},
-        budget_bytes, scheduler);
+    std::vector<GatherCue> cues =
+        plan_gathers(history_->reads,
+                     {{1, latency_seconds_}, {1_GiB, latency_seconds_ + seconds_per_byte * 1_GiB}},
+                     budget_bytes, scheduler);
     put_off_gathers(cues, history_->reads, latency_seconds_, seconds_per_byte, work_is_queued_);
     return cues;
   }

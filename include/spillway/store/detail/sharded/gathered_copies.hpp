@@ -32,7 +32,8 @@ class GatheredCopies {
   }
   /// For leased rows that a failed transport may still read.
   void strand(const ReadLease& rows, const Range& local) {
-    if (rows) static_cast<void>(memory_.store().acquire(Catalog::id_of(local), Mode::read, unrecorded()));
+    if (rows)
+      static_cast<void>(memory_.store().acquire(Catalog::id_of(local), Mode::read, unrecorded()));
   }
   std::size_t bytes() const { return bytes_; }
   bool any_arriving() const { return !arriving_.empty(); }

@@ -32,7 +32,8 @@ class Gatherer {
 
   /// Gathers those of `ranges` that some rank lacks. With `needed`, the first is there on return.
   /// The rest are only started, and are left out if any rank has no room.
-  void gather(const std::vector<const Range*>& ranges, bool needed, bool record, std::string_view label) {
+  void gather(const std::vector<const Range*>& ranges, bool needed, bool record,
+              std::string_view label) {
     finish_gathers();
     copies_.drop_spent(ranges.front());
     Ballot own;

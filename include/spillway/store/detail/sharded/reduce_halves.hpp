@@ -15,7 +15,8 @@ inline constexpr std::size_t widening_bytes = 64_KiB;
 /// round widens a slice of every rank's part. `read(to, offset)` fetches bytes of the term.
 template <Communicator Comm, class Read>
 void reduce_halves(const Comm& comm, const DType& dtype, Read read, std::span<std::byte> own,
-                   const std::vector<std::size_t>& part_bytes, ReduceOp op, std::string_view label) {
+                   const std::vector<std::size_t>& part_bytes, ReduceOp op,
+                   std::string_view label) {
   const std::size_t slice = std::max<std::size_t>(1, widening_bytes / 6 / part_bytes.size()) * 4;
   std::vector<std::byte> halves(slice / 2);
   std::vector<std::byte> floats(slice * part_bytes.size());

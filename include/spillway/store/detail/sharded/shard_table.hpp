@@ -40,7 +40,8 @@ class ShardTable {
     try {
       const IndexRange own = rows_of(added, rank_);
       const Shape part = shape.rank() == 0 ? Shape{own.size()} : shape.with(0, own.size());
-      added.local = range(add_local(concat(name, " (local)"), part, bytes_of(added, rank_).offset), "create");
+      added.local =
+          range(add_local(concat(name, " (local)"), part, bytes_of(added, rank_).offset), "create");
       store_.with_catalog([&](Catalog&) { added.local.tensor->hidden = true; });
       Sharded& kept = by_whole_[added.whole.tensor] = added;
       by_local_[added.local.tensor] = &kept;
@@ -94,13 +95,17 @@ class ShardTable {
       return {sharded.local.tensor, {Cut::elements, {part.offset - own.offset, part.bytes}}};
     }
     const IndexRange own = rows_of(sharded, rank_);
-    const auto in_own = [&](std::int64_t row) { return std::clamp(row, own.begin, own.end) - own.begin; };
-    return sharded.local.rows(in_own(range.first_row()), in_own(range.first_row() + range.shape()[0]));
+    const auto in_own = [&](std::int64_t row) {
+      return std::clamp(row, own.begin, own.end) - own.begin;
+    };
+    return sharded.local.rows(in_own(range.first_row()),
+                              in_own(range.first_row() + range.shape()[0]));
   }
 
   /// Where a range of this rank's rows lies in the bytes of the whole tensor.
   Extent extent_of(const Sharded& sharded, const Range& local_range) const {
-    return {bytes_of(sharded, rank_).offset + local_range.bytes().offset, local_range.bytes().bytes};
+    return {bytes_of(sharded, rank_).offset + local_range.bytes().offset,
+            local_range.bytes().bytes};
   }
 
  private:

@@ -61,14 +61,16 @@ class ShardedLayer {
     const Sharded* sharded = table_.find(range);
     if (sharded == nullptr) return {id, range.first_row(), false};
     const Range local = table_.local(*sharded, range);
-    return {Catalog::id_of(local), table_.rows_of(*sharded, comm_.rank()).begin + local.first_row(), true};
+    return {Catalog::id_of(local), table_.rows_of(*sharded, comm_.rank()).begin + local.first_row(),
+            true};
   }
   TensorId own(TensorId id, const char* operation) { return local_part(id, operation).id; }
 
   bool has_leased_copy(TensorId id) {
     const Lock lock(mutex_);
     const Range range = table_.range(id, "is_leased");
-    if (const Sharded* sharded = table_.find(range)) return leased_copy(*sharded, range.bytes()).has_value();
+    if (const Sharded* sharded = table_.find(range))
+      return leased_copy(*sharded, range.bytes()).has_value();
     const Sharded* sharded = table_.owner_of(range);
     return sharded != nullptr && leased_copy(*sharded, table_.extent_of(*sharded, range));
   }
@@ -85,14 +87,16 @@ class ShardedLayer {
 
   void erase(TensorId id) {
     const Lock lock(mutex_);
-    const Range whole = Range::whole(*store_.with_catalog(
-        [&](Catalog& catalog) { return &catalog.get_whole(id, "erase", "discard frees a range"); }));
+    const Range whole = Range::whole(*store_.with_catalog([&](Catalog& catalog) {
+      return &catalog.get_whole(id, "erase", "discard frees a range");
+    }));
     if (table_.owner_of(whole) != nullptr) {
       fail(Errc::invalid_argument, "erase '", whole.label(),
            "': this is one rank's part; erase the whole tensor");
     }
     Sharded* sharded = table_.find(whole);
-    const std::size_t bytes = whole.tensor->growth ? 0 : size_of(sharded == nullptr ? whole : sharded->local);
+    const std::size_t bytes =
+        whole.tensor->growth ? 0 : size_of(sharded == nullptr ? whole : sharded->local);
     if (sharded == nullptr) {
       store_.erase(id);
     } else {
@@ -121,7 +125,8 @@ class ShardedLayer {
     if (sharded != nullptr && range.bytes().bytes != 0) return read(*sharded, range, access);
     lock.unlock();
     // A save can do without the lease, if swap is full.
-    return alone([&] { return acquire_own(id, mode, access); }, mode == Mode::read && !access.record);
+    return alone([&] { return acquire_own(id, mode, access); },
+                 mode == Mode::read && !access.record);
   }
 
   void prefetch(TensorId id, const Access& access) {
@@ -140,7 +145,8 @@ class ShardedLayer {
     return !local_part(id, "is_ready").sharded && store_.is_ready(id, access);
   }
 
-  void gather_rows(TensorId id, std::span<const std::int64_t> rows, const TensorView& to, const Access& access) {
+  void gather_rows(TensorId id, std::span<const std::int64_t> rows, const TensorView& to,
+                   const Access& access) {
     Lock lock(mutex_);
     const Range range = table_.range(id, "gather_rows");
     const Sharded* const sharded = table_.find(range);
@@ -156,7 +162,8 @@ class ShardedLayer {
   void fit_budget() {
     const Lock lock(mutex_);
     const auto fit = [](OneGatherer& gatherer, auto budget) {
-      while (budget().leased_bytes > budget().tensor_bytes() && gatherer.copies().drop_one(nullptr)) {
+      while (budget().leased_bytes > budget().tensor_bytes() &&
+             gatherer.copies().drop_one(nullptr)) {
       }
     };
     fit(gatherers_.back(), [&] { return store_.budget(); });
@@ -208,7 +215,8 @@ class ShardedLayer {
   Step step(std::string_view name, std::span<const StepAccess> declared, Scheduler& scheduler) {
     const Lock lock(mutex_);
     if (shards_ && store_.open_steps() != 0) {
-      fail(Errc::busy, "step '", name, "': a sharded store has one step open at a time; finish the other first");
+      fail(Errc::busy, "step '", name,
+           "': a sharded store has one step open at a time; finish the other first");
     }
     std::vector<StepAccess> own(declared.begin(), declared.end());
     const Recording gathers = split_declared(own);
@@ -222,7 +230,8 @@ class ShardedLayer {
       store_.with_stats([](auto& stats) { ++stats.totals.gather_plans; });
     }
     most_own_bytes_ = own_bytes_;
-    copies_.keep_only([&](const Range& range) { return runner_.cursor().keeps_between_steps(range.key()); });
+    copies_.keep_only(
+        [&](const Range& range) { return runner_.cursor().keeps_between_steps(range.key()); });
     copies_.drop_spent();
     return opened;
   }
@@ -286,7 +295,9 @@ class ShardedLayer {
     return Catalog::id_of(added.whole);
   }
 
-  std::size_t size_of(const Range& range) const { return gatherers_.back().memory().size_of(range); }
+  std::size_t size_of(const Range& range) const {
+    return gatherers_.back().memory().size_of(range);
+  }
   TensorId counted(TensorId id) {
     own_bytes_ += size_of(table_.range(id, "create"));
     most_own_bytes_ = std::max(most_own_bytes_, own_bytes_);
@@ -314,15 +325,17 @@ class ShardedLayer {
     OneGatherer& gatherer = gatherer_for(access);
     const bool record = access.record && &gatherer == &gatherer_ && store_.in_step();
     GatherCursor::Orders orders;
-    if (record) orders = runner_.note_read(range, gatherer.memory().size_of(range), sharded.changed_at);
+    if (record)
+      orders = runner_.note_read(range, gatherer.memory().size_of(range), sharded.changed_at);
     std::vector<Range> ahead;
     ahead.reserve(orders.ahead.size());
     std::vector<const Range*> ranges{&range};
     for (const std::size_t place : orders.ahead) {
       const Range& next = ahead.emplace_back(planned_range(place));
-      const bool usable = next.tensor != nullptr && std::none_of(ranges.begin(), ranges.end(), [&](auto* one) {
-        return one != nullptr && one->tensor == next.tensor && one->bytes() == next.bytes();
-      });
+      const bool usable =
+          next.tensor != nullptr && std::none_of(ranges.begin(), ranges.end(), [&](auto* one) {
+            return one != nullptr && one->tensor == next.tensor && one->bytes() == next.bytes();
+          });
       ranges.push_back(usable ? &next : nullptr);
     }
     const char* kind = record ? "read" : &gatherer == &gatherer_ ? "unrecorded read" : "host read";
@@ -336,13 +349,17 @@ class ShardedLayer {
   /// Its tensor is null if no sharded one has that name and those bytes now.
   Range planned_range(std::size_t place) {
     const RecordedAccess& planned = runner_.planned_read(place);
-    const Range range{store_.with_catalog([&](Catalog& all) { return all.try_find(planned.spec->name); }),
-                      {Cut::elements, planned.range}};
-    return table_.find(range) != nullptr && planned.range.end() <= range.tensor->bytes ? range : Range{};
+    const Range range{
+        store_.with_catalog([&](Catalog& all) { return all.try_find(planned.spec->name); }),
+        {Cut::elements, planned.range}};
+    return table_.find(range) != nullptr && planned.range.end() <= range.tensor->bytes ? range
+                                                                                       : Range{};
   }
 
-  /// The sum is made in the kind of memory that `term` is in, but a 16-bit term is widened on the host.
-  void reduce(TensorId id, TensorId local, const ConstTensorView& term, ReduceOp op, Access access) {
+  /// The sum is made in the kind of memory that `term` is in, but a 16-bit term is widened on the
+  /// host.
+  void reduce(TensorId id, TensorId local, const ConstTensorView& term, ReduceOp op,
+              Access access) {
     WriteLease total;
     Reservation scratch;
     bool widens = false;
@@ -357,7 +374,8 @@ class ShardedLayer {
           if constexpr (is_discrete) {
             const bool on_host = term.device().kind == DeviceKind::cpu;
             if (!on_host && term.device() != store_.accelerator().device()) {
-              fail(Errc::invalid_argument, "accumulate: the term is not on the store's device, which is ",
+              fail(Errc::invalid_argument,
+                   "accumulate: the term is not on the store's device, which is ",
                    store_.accelerator().device().index);
             }
             access.host = on_host || widens;
@@ -379,7 +397,9 @@ class ShardedLayer {
     gatherer_.agree_to_go_on(failure, what);
     const TensorView own = total.view();
     if (widens) {
-      const auto read = [&](std::span<std::byte> to, std::size_t at) { read_term(term, at, to, access); };
+      const auto read = [&](std::span<std::byte> to, std::size_t at) {
+        read_term(term, at, to, access);
+      };
       return reduce_halves(comm_, term.dtype(), read, own.bytes(), parts, op, what);
     }
     comm_.wait(comm_.reduce_scatter({.input = {term.data(), term.size_bytes()},
@@ -393,7 +413,8 @@ class ShardedLayer {
 
   void read_term(const ConstTensorView& term, std::size_t offset, std::span<std::byte> to,
                  [[maybe_unused]] const Access& access) {
-    if (term.device().kind == DeviceKind::cpu) return void(std::memcpy(to.data(), term.data() + offset, to.size()));
+    if (term.device().kind == DeviceKind::cpu)
+      return void(std::memcpy(to.data(), term.data() + offset, to.size()));
     if constexpr (is_discrete) {
       store_.accelerator().copy({to.data(), term.data() + offset, to.size()}, access.stream);
       store_.accelerator().synchronize(access.stream);
@@ -478,8 +499,8 @@ class ShardedLayer {
       return call();
     } catch (const Error& error) {
       const Errc code = error.code();
-      const bool fatal = code == Errc::io || (code == Errc::no_space && !survives_full_swap) || code == Errc::corrupt ||
-                         code == Errc::device;
+      const bool fatal = code == Errc::io || (code == Errc::no_space && !survives_full_swap) ||
+                         code == Errc::corrupt || code == Errc::device;
       const Lock lock(mutex_);
       if (fatal && comm_.size() > 1 && thread_ == std::this_thread::get_id()) {
         comm_.abandon(error.what());

@@ -12,21 +12,22 @@ template <class Store, class Update>
 void accumulate(Store& store, TensorId id, const ConstTensorView& term, ReduceOp op,
                 typename Store::Access access, Update update) {
   const std::size_t budget = store.budget().total_bytes;
-  [[maybe_unused]] const auto piece_elements = store.with_range(id, "accumulate", [&](const Range& total) {
-    check_accumulate(total, term, op);
-    if constexpr (Store::is_discrete) {
-      if (term.device().kind != DeviceKind::cpu && term.device() != store.device()) {
-        fail(Errc::invalid_argument, "accumulate: the view is on device ", term.device().index,
-             ", but the store on device ", store.device().index);
-      }
-    }
-    total.tensor->check_free(total.bytes(), Mode::update, access.pending, "accumulate");
-    if (total.bytes().bytes <= budget / 5) return std::int64_t{0};
-    // Whole rows where they fit, since those are what the engine and the optimizer lease.
-    const std::int64_t most = total.spec().elements_in(Budget::staging_for(budget));
-    const std::int64_t width = term.shape().elements(1);
-    return width <= most ? most / width * width : most;
-  });
+  [[maybe_unused]] const auto piece_elements =
+      store.with_range(id, "accumulate", [&](const Range& total) {
+        check_accumulate(total, term, op);
+        if constexpr (Store::is_discrete) {
+          if (term.device().kind != DeviceKind::cpu && term.device() != store.device()) {
+            fail(Errc::invalid_argument, "accumulate: the view is on device ", term.device().index,
+                 ", but the store on device ", store.device().index);
+          }
+        }
+        total.tensor->check_free(total.bytes(), Mode::update, access.pending, "accumulate");
+        if (total.bytes().bytes <= budget / 5) return std::int64_t{0};
+        // Whole rows where they fit, since those are what the engine and the optimizer lease.
+        const std::int64_t most = total.spec().elements_in(Budget::staging_for(budget));
+        const std::int64_t width = term.shape().elements(1);
+        return width <= most ? most / width * width : most;
+      });
   if constexpr (!Store::is_discrete) {
     const std::byte* const values = term.bytes().data();
     const auto total = update(id, access);
@@ -41,9 +42,13 @@ void accumulate(Store& store, TensorId id, const ConstTensorView& term, ReduceOp
       const std::int64_t end = std::min(count, done + step);
       bool begun = done != 0;
       try {
-        const auto total = update(step == count ? id : store.with_range(id, "accumulate", [&](const Range& all) {
-          return Catalog::id_of(all.elements(done, end));
-        }), access);
+        const auto total = update(
+            step == count ? id
+                          : store.with_range(id, "accumulate",
+                                             [&](const Range& all) {
+                                               return Catalog::id_of(all.elements(done, end));
+                                             }),
+            access);
         const std::byte* const values = term.data() + term.dtype().bytes(done);
         begun = true;
         if (on_host) add_term(total.view().dtype(), total.bytes(), term.dtype(), values);

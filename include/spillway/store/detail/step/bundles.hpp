@@ -21,15 +21,18 @@ class Bundles {
     for (std::size_t i = 0; i < accesses.size(); ++i) {
       const RecordedAccess& access = accesses[i];
       const bool joins = i != 0 && loose[i] && loose[i - 1] && access.mode == joined.back().mode &&
-                         joined.back().size + access.size <= most_bytes && members_.back().count < most_members;
+                         joined.back().size + access.size <= most_bytes &&
+                         members_.back().count < most_members;
       if (joins) {
         joined.back().size += access.size;
         ++members_.back().count;
       } else {
         joined.push_back(access);
-        if (numbers.first_access[numbers.of_access[i]] == i) members_.push_back({numbers.of_access[i], 1});
+        if (numbers.first_access[numbers.of_access[i]] == i)
+          members_.push_back({numbers.of_access[i], 1});
       }
-      if (i == 0 || access.op != accesses[i - 1].op) op_of[access.op] = add_op(step, access.op, joins);
+      if (i == 0 || access.op != accesses[i - 1].op)
+        op_of[access.op] = add_op(step, access.op, joins);
     }
     const auto renumber = [&](std::uint32_t& op) { op = op < op_of.size() ? op_of[op] : op; };
     for (RecordedAccess& access : joined) renumber(access.op), renumber(access.last_op);
@@ -53,7 +56,8 @@ class Bundles {
     };
     std::vector<PlanAction> actions;
     for (const PlanAction& action : plan.actions()) {
-      actions.push_back({first_ops_.at(action.before_op), all_of(action.release), {}, all_of(action.write)});
+      actions.push_back(
+          {first_ops_.at(action.before_op), all_of(action.release), {}, all_of(action.write)});
       for (const auto& transfer : action.fetch) actions.back().fetch.push_back(all_of(transfer));
     }
     return {all_of(plan.resident()), std::move(actions), plan.step_seconds(), plan.peak_bytes()};
@@ -70,13 +74,15 @@ class Bundles {
     std::vector<std::uint32_t> uses(numbers.first_access.size());
     for (const std::uint32_t tensor : numbers.of_access) ++uses[tensor];
     for (const Recording::Discard& discard : step.discards) {
-      if (const auto found = numbers.of_key.find(discard.key); found != numbers.of_key.end()) ++uses[found->second];
+      if (const auto found = numbers.of_key.find(discard.key); found != numbers.of_key.end())
+        ++uses[found->second];
     }
     std::vector<bool> loose(accesses.size());
     for (std::size_t i = 0; i < accesses.size(); ++i) {
       const std::uint32_t op = accesses[i].op;
       loose[i] = uses[numbers.of_access[i]] == 1 && accesses[i].last_op == op &&
-                 (i == 0 || accesses[i - 1].op != op) && (i + 1 == accesses.size() || accesses[i + 1].op != op);
+                 (i == 0 || accesses[i - 1].op != op) &&
+                 (i + 1 == accesses.size() || accesses[i + 1].op != op);
     }
     return loose;
   }

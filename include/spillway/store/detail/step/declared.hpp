@@ -20,7 +20,8 @@ inline double declared_seconds(const StepAccess& access, const Range& range) {
 
 /// `size_of(access, range)` gives the size of its block, or nothing for one that is to be left out.
 template <class SizeOf>
-Recording recording_of(std::span<const StepAccess> declared, const Catalog& catalog, SizeOf size_of) {
+Recording recording_of(std::span<const StepAccess> declared, const Catalog& catalog,
+                       SizeOf size_of) {
   Recording step;
   AccessList accesses;
   accesses.reserve(std::min(declared.size(), Recording::max_accesses));
@@ -33,7 +34,8 @@ Recording recording_of(std::span<const StepAccess> declared, const Catalog& cata
     if (size && accesses.size() != Recording::max_accesses) {
       if (std::exchange(released, false)) step.ops.emplace_back();
       const auto op = static_cast<std::uint32_t>(step.ops.size() - 1);
-      accesses.push_back({range.key(), access.mode, op, op, *size, range.bytes(), range.tensor->spec});
+      accesses.push_back(
+          {range.key(), access.mode, op, op, *size, range.bytes(), range.tensor->spec});
     }
     if (!step.ops.empty()) step.ops.back().seconds += seconds;
   }

@@ -23,7 +23,8 @@ class GrowthChain {
     }
     if (mode == Mode::overwrite) return;
     const bool first = std::exchange(read_none_, false);
-    const std::uint64_t begin = first ? block.range.offset : std::min(growth.read.offset, block.range.offset);
+    const std::uint64_t begin =
+        first ? block.range.offset : std::min(growth.read.offset, block.range.offset);
     growth.read = {begin, std::max(first ? 0 : growth.read.end(), block.range.end()) - begin};
     growth.read_to_end = growth.read.end() >= growth.written_end;
     if (first) upcoming_ = growth.next;
@@ -53,7 +54,8 @@ class GrowthChain {
       const Growth& growth = *tensor->growth;
       // Rows that are yet to be written would outdate the block.
       const std::uint64_t end = growth.read_to_end ? growth.written_end : growth.read.end();
-      const Extent range = overlap_of(Extent{growth.read.offset, most_bytes}, {0, std::min(end, growth.written_end)});
+      const Extent range = overlap_of(Extent{growth.read.offset, most_bytes},
+                                      {0, std::min(end, growth.written_end)});
       if (count >= 2 && wanted_bytes_ + range.bytes > bytes) return;
       wanted_bytes_ += tensor->room_for(range);
       if (!due_ && range.bytes != 0) due_ = !fetch(*tensor, range);

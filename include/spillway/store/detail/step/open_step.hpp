@@ -36,8 +36,8 @@ struct OpenStep {
   KeptBlocks kept;
   KeptBlocks hints;
   std::uint64_t frees_before = 0;  ///< The tier's count, when it began.
-  bool all_there = false;  ///< The step before found or fetched all that it needs.
-  bool on_course = false;  ///< All has gone as its plan said.
+  bool all_there = false;          ///< The step before found or fetched all that it needs.
+  bool on_course = false;          ///< All has gone as its plan said.
 
   /// On the host under a device.
   OpenStep* above = nullptr;

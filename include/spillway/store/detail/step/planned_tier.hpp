@@ -27,7 +27,8 @@ class PlannedTier : public Residency<Pool, Transfers> {
     Hold hold{.block = &block, .slice = range.slice, .mode = mode};
     try {
       OpenStep* const step = steps.current();
-      const Clock::time_point paused = step != nullptr ? step->recorder.pause() : Clock::time_point{};
+      const Clock::time_point paused =
+          step != nullptr ? step->recorder.pause() : Clock::time_point{};
       hold.mark = steps.note_access(step, block, mode, access.record);
       const bool waits = !Tier::ready(block, mode);
       prepare(hold);
@@ -38,7 +39,8 @@ class PlannedTier : public Residency<Pool, Transfers> {
       }
       if (mode != Mode::read) this->claim(block), ++block.tensor->write_count;
       if (Growth* growth = block.tensor->growth.get()) {
-        if (mode != Mode::read) growth->written_end = std::max(growth->written_end, block.range.end());
+        if (mode != Mode::read)
+          growth->written_end = std::max(growth->written_end, block.range.end());
         if (mode != Mode::overwrite) join_pieces(*this, block);
       }
       steps.fetch_ahead();
@@ -112,7 +114,8 @@ class PlannedTier : public Residency<Pool, Transfers> {
   template <class Call>
   void set_budget(std::size_t bytes, Call& call) {
     Budget& limits = this->budget;
-    const std::size_t least = limits.set_aside_bytes + limits.reservation_bytes + this->resident_bytes();
+    const std::size_t least =
+        limits.set_aside_bytes + limits.reservation_bytes + this->resident_bytes();
     if (bytes < least) {
       fail(Errc::over_budget, "a budget of ", bytes, " bytes is too small: staging, reservations ",
            "and resident tensors take ", least);

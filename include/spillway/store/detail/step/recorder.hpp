@@ -24,7 +24,9 @@ class Recorder {
 
   /// Makes room for a step like `model`, so that recording one allocates nothing.
   void begin(const Recording& model) {
-    const auto room_for = [](std::size_t like) { return std::max<std::size_t>(1024, like + like / 8); };
+    const auto room_for = [](std::size_t like) {
+      return std::max<std::size_t>(1024, like + like / 8);
+    };
     accesses_.reserve(room_for(model.accesses->size()));
     count_ = 0;
     ops_.clear();
@@ -75,8 +77,10 @@ class Recorder {
     const auto op = static_cast<std::uint32_t>(ops_.size() - (released_ ? 0 : 1));
     if (released_ && ops_.size() == ops_.capacity()) ops_.reserve(2 * ops_.size());
     // The last step's entry mostly has this spec already, and then no count of it changes.
-    RecordedAccess& access = count_ == accesses_.size() ? accesses_.emplace_back() : accesses_[count_];
-    access = {tensor.key_of(range), mode, op, RecordedAccess::never, size, range, std::move(access.spec)};
+    RecordedAccess& access =
+        count_ == accesses_.size() ? accesses_.emplace_back() : accesses_[count_];
+    access = {tensor.key_of(range),  mode, op, RecordedAccess::never, size, range,
+              std::move(access.spec)};
     access.spec = tensor.spec;
     if (std::exchange(released_, false)) ops_.emplace_back();
     return {this, step_, static_cast<std::uint32_t>(count_++)};
@@ -91,7 +95,8 @@ class Recorder {
   void note_discard(std::uint64_t key) noexcept {
     if (overflowed_ || discards_.size() == Recording::max_accesses) return;
     // Before the first op, it belongs to the end of the step before.
-    with_memory([&] { discards_.push_back({key, ops_.empty() ? RecordedAccess::never : current_op()}); });
+    with_memory(
+        [&] { discards_.push_back({key, ops_.empty() ? RecordedAccess::never : current_op()}); });
     released_ = true;
   }
 

@@ -42,8 +42,9 @@ inline double distance_between(const AccessList& a, const AccessList& b) {
     std::uint64_t before = 0;
     for (const RecordedAccess& access : *list) {
       const auto bytes = static_cast<double>(access.size + 1);
-      pairs.emplace_back(before * 0x9E3779B97F4A7C15 + access.key + static_cast<unsigned>(access.mode),
-                         list == &a ? bytes : -bytes);
+      pairs.emplace_back(
+          before * 0x9E3779B97F4A7C15 + access.key + static_cast<unsigned>(access.mode),
+          list == &a ? bytes : -bytes);
       before = access.key;
       total += bytes;
     }

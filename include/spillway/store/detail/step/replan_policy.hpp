@@ -72,7 +72,8 @@ class ReplanPolicy {
 
   bool needs_plan(const Conditions& now) {
     const bool unseen = std::exchange(unseen_step_, false);
-    if (std::exchange(overdue_, false) || (plan() && outgrown_by(now.budget_bytes))) return !latest_.ops.empty();
+    if (std::exchange(overdue_, false) || (plan() && outgrown_by(now.budget_bytes)))
+      return !latest_.ops.empty();
     if (!unseen || latest_.ops.empty()) return false;
     if (!plan_) return true;
     if (from_plan_ > 0 && from_previous_ <= from_plan_ / 2 &&
@@ -86,8 +87,8 @@ class ReplanPolicy {
     const std::size_t budget = now.budget_bytes;
     const std::size_t spare = budget - std::min<std::size_t>(budget, plan_->plan().peak_bytes());
     if (step.other_bytes > planned_.other_bytes + std::max(budget / 100, spare)) return true;
-    const bool crowded = now.others_bytes > then_.others_bytes + budget / 16 &&
-                         now.others_bytes > spare;
+    const bool crowded =
+        now.others_bytes > then_.others_bytes + budget / 16 && now.others_bytes > spare;
     const bool drifted = step.other_bytes + budget / 20 < planned_.other_bytes ||
                          now.others_bytes + budget / 16 < then_.others_bytes ||
                          far_apart(step.seconds, planned_.seconds) ||

@@ -14,7 +14,8 @@ namespace spillway::detail {
 template <class Residency>
 class StepPlanner {
  public:
-  StepPlanner(Residency& tier, std::uint64_t slack_bytes) : tier_(tier), slack_bytes_(slack_bytes) {}
+  StepPlanner(Residency& tier, std::uint64_t slack_bytes)
+      : tier_(tier), slack_bytes_(slack_bytes) {}
 
   StepNames<StepHistory> names;
 
@@ -46,15 +47,18 @@ class StepPlanner {
     call.unlocked([&, trace = empty_trace(now.budget_bytes)]() mutable {
       std::optional<Bundles> bundles;
       if (may_bundle) bundles.emplace(step, std::min<std::size_t>(256_KiB, now.budget_bytes / 64));
-      fill_trace(trace, bundles ? bundles->shorter() : step, staging, [](std::size_t) { return std::size_t{0}; });
+      fill_trace(trace, bundles ? bundles->shorter() : step, staging,
+                 [](std::size_t) { return std::size_t{0}; });
       const std::uint64_t all = now.budget_bytes;
       const std::uint64_t least = least_budget(trace);
       if (least > all) return;  // The access that does not fit will say so.
       // It keeps enough to stream through, whatever the others would like.
       const std::uint64_t share = all - std::min<std::uint64_t>(all, now.others_bytes);
-      Plan planned = plan(trace, std::max(share, std::min(saturating_sum(least, trace.slack_bytes), all)));
+      Plan planned =
+          plan(trace, std::max(share, std::min(saturating_sum(least, trace.slack_bytes), all)));
       trace = {};
-      made = std::make_shared<const StepPlan>(step, bundles ? bundles->expand(planned) : std::move(planned));
+      made = std::make_shared<const StepPlan>(
+          step, bundles ? bundles->expand(planned) : std::move(planned));
     });
     history.stats.plans += made ? 1U : 0U;
     tier_.stats.totals.plans += made ? 1U : 0U;
@@ -76,7 +80,8 @@ class StepPlanner {
   }
 
   template <class MakePlan, class Call>
-  StepEstimate estimate(std::string_view name, std::size_t budget_bytes, MakePlan plan, Call& call) const {
+  StepEstimate estimate(std::string_view name, std::size_t budget_bytes, MakePlan plan,
+                        Call& call) const {
     const Recording step = names.get(name, "estimate").policy.latest();
     const Budget budget{budget_bytes, tier_.budget.kind};
     StepEstimate estimate;
@@ -86,10 +91,11 @@ class StepPlanner {
       trace.budget_bytes = budget_bytes;
       trace.slack_bytes = std::min<std::uint64_t>(slack_bytes_, budget_bytes / 4);
       const StepPlan made(step, plan(trace, budget_bytes));
-      estimate = {made.plan().step_seconds(), made.fetched_bytes() + step.totals().unplanned_bytes, 0,
-                  made.plan().peak_bytes()};
+      estimate = {made.plan().step_seconds(), made.fetched_bytes() + step.totals().unplanned_bytes,
+                  0, made.plan().peak_bytes()};
       for (const PlanAction& action : made.plan().actions()) {
-        for (const std::uint32_t tensor : action.write) estimate.bytes_written += trace.tensors[tensor].bytes;
+        for (const std::uint32_t tensor : action.write)
+          estimate.bytes_written += trace.tensors[tensor].bytes;
       }
     });
     return estimate;

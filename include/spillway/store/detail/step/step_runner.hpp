@@ -46,7 +46,8 @@ class StepRunner {
 
   /// `plan(trace, budget_bytes)` runs without the lock.
   template <class MakePlan, class Call>
-  OpenStep& begin_step(std::string_view name, std::span<const StepAccess> declared, MakePlan plan, Call& call) {
+  OpenStep& begin_step(std::string_view name, std::span<const StepAccess> declared, MakePlan plan,
+                       Call& call) {
     refuse_second_step(name);
     const Clock::time_point began = Clock::now();
     std::optional<Recording> expected;
@@ -167,7 +168,8 @@ class StepRunner {
     if (open_steps_ == 0) return;
     for (OpenStep& step : steps_) {
       if (!step.is_open()) continue;
-      step.recorder.note_other_bytes(other_bytes() + std::max(step.hints.bytes, step.growing.wanted_bytes()));
+      step.recorder.note_other_bytes(other_bytes() +
+                                     std::max(step.hints.bytes, step.growing.wanted_bytes()));
     }
   }
 
@@ -188,8 +190,9 @@ class StepRunner {
       if (!step.is_open() || held_back_) continue;
       fetching_for_ = &step;
       const std::size_t room = tier_.budget.tensor_bytes();
-      step.growing.fetch_due(tier_.catalog, std::min<std::size_t>(planner.slack_bytes(), room / 8), room / 4,
-                             [&](Tensor& tensor, Extent range) { return hint(tensor, range, step.hints); });
+      step.growing.fetch_due(
+          tier_.catalog, std::min<std::size_t>(planner.slack_bytes(), room / 8), room / 4,
+          [&](Tensor& tensor, Extent range) { return hint(tensor, range, step.hints); });
       if (step.cursor.plan() != nullptr) fetch_due(step);
     }
     fetching_for_ = nullptr;
@@ -221,11 +224,13 @@ class StepRunner {
   /// Other accesses count as memory in other use. That goes for what cannot be written out too.
   bool plannable(const Tensor& tensor, const Block* block, Mode mode) const {
     if (tensor.growth || (block != nullptr && block->resident)) return false;
-    return tier_.transfers.can_write() || (mode == Mode::read && (block == nullptr || !block->dirty()));
+    return tier_.transfers.can_write() ||
+           (mode == Mode::read && (block == nullptr || !block->dirty()));
   }
   std::size_t other_bytes() const {
     const Budget& budget = tier_.budget;
-    const std::size_t unrecorded = budget.leased_bytes - std::min(budget.leased_bytes, recorded_bytes_);
+    const std::size_t unrecorded =
+        budget.leased_bytes - std::min(budget.leased_bytes, recorded_bytes_);
     const std::size_t stuck = tier_.transfers.can_write() ? 0 : tier_.dirty_bytes();
     return budget.reservation_bytes + loose_hints_.bytes + std::max(unrecorded, stuck);
   }
@@ -235,15 +240,16 @@ class StepRunner {
   }
   Recording expect(std::span<const StepAccess> declared) const {
     std::size_t growing_bytes = 0;
-    Recording step = recording_of(declared, tier_.catalog, [&](const StepAccess& access, const Range& range) {
-      Tensor& tensor = *range.tensor;
-      std::optional<std::size_t> size;
-      if (!is_here(access)) return size;
-      size = tier_.pool.size_for(tensor, range.bytes());
-      if (tensor.growth) growing_bytes = std::max(growing_bytes, 3 * *size);
-      if (!plannable(tensor, tier_.find(tensor, range.bytes()), access.mode)) size.reset();
-      return size;
-    });
+    Recording step =
+        recording_of(declared, tier_.catalog, [&](const StepAccess& access, const Range& range) {
+          Tensor& tensor = *range.tensor;
+          std::optional<std::size_t> size;
+          if (!is_here(access)) return size;
+          size = tier_.pool.size_for(tensor, range.bytes());
+          if (tensor.growth) growing_bytes = std::max(growing_bytes, 3 * *size);
+          if (!plannable(tensor, tier_.find(tensor, range.bytes()), access.mode)) size.reset();
+          return size;
+        });
     for (Recording::Op& op : step.ops) op.other_bytes = other_bytes() + growing_bytes;
     return step;
   }
@@ -341,14 +347,16 @@ class StepRunner {
     step.cursor.fetch_due(into_next_step, [&](const RecordedAccess& access) {
       bool done = true;
       if (Tensor* const tensor = planner.tensor_of(access)) {
-        best_effort([&] { done = tier_.prefetch(tier_.find_or_add(*tensor, access.range), step.kept); });
+        best_effort(
+            [&] { done = tier_.prefetch(tier_.find_or_add(*tensor, access.range), step.kept); });
       }
       return done;
     });
   }
 
   void expire(KeptBlocks& hints) noexcept {
-    while (!hints.blocks.empty() && accesses_ - hints.blocks.front().hinted_at >= hint_life_accesses) {
+    while (!hints.blocks.empty() &&
+           accesses_ - hints.blocks.front().hinted_at >= hint_life_accesses) {
       tier_.let_go(hints.blocks.front());
     }
   }

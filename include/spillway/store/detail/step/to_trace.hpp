@@ -76,7 +76,8 @@ void fill_trace(Trace& trace, const Recording& step, std::size_t set_aside_bytes
   for (const Recording::Discard& discard : step.discards) {
     const auto found = numbers.of_key.find(discard.key);
     if (found == numbers.of_key.end()) continue;
-    trace.ops[std::min<std::size_t>(discard.op, step.ops.size() - 1)].discards.push_back(found->second);
+    trace.ops[std::min<std::size_t>(discard.op, step.ops.size() - 1)].discards.push_back(
+        found->second);
   }
   std::size_t unlisted = 0;
   for (std::size_t i = 0; i < step.ops.size(); ++i) {

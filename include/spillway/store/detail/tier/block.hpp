@@ -82,9 +82,10 @@ struct Block : ListHook<Block>, ListHook<KeptBlocks> {
   Intent intent = Intent::cache;
   bool writer = false;
   bool resident = false;  ///< One of its `leases` is only there to keep its memory.
-  bool alone = false;  ///< No other on its side has been loaded with its bytes since it claimed them.
+  bool alone =
+      false;  ///< No other on its side has been loaded with its bytes since it claimed them.
   bool listed_dirty = false;
-  bool fetched = false;  ///< Since its last use.
+  bool fetched = false;                   ///< Since its last use.
   Direction direction = Direction::read;  ///< Of its latest transfer, as is the error.
 
   KeptBlocks* kept_by = nullptr;

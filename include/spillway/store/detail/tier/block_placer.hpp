@@ -55,8 +55,10 @@ class BlockPlacer {
   /// `turn` it throws nothing for blocks that cannot be written.
   bool shed(const Turn* turn) {
     while (blocks_.excess_bytes() > leaving_bytes()) {
-      Block* victim = order_.next({.dirty = turn != nullptr ? may_write(*turn) : blocks_.transfers.can_write()});
-      if (turn == nullptr && victim != nullptr && victim->dirty() && victim->failed(Direction::write)) {
+      Block* victim = order_.next(
+          {.dirty = turn != nullptr ? may_write(*turn) : blocks_.transfers.can_write()});
+      if (turn == nullptr && victim != nullptr && victim->dirty() &&
+          victim->failed(Direction::write)) {
         victim = order_.next({.dirty = false});
       }
       if (victim == nullptr) break;
@@ -85,9 +87,12 @@ class BlockPlacer {
       std::size_t needed = saturating_sum(budget.reservation_bytes, reserved);
       needed = saturating_sum(needed, pool_.footprint(size, std::max(tried, budget.first_bytes)));
       blocks_.catalog.for_each_block(blocks_.side(), [&](const Block& held) {
-        if (held.leases != 0) needed = saturating_sum(needed, pool_.footprint(held.size, std::max(tried, budget.first_bytes)));
+        if (held.leases != 0)
+          needed = saturating_sum(needed,
+                                  pool_.footprint(held.size, std::max(tried, budget.first_bytes)));
       });
-      least = std::max({tried, Budget::least_for(needed, budget.kind), saturating_sum(needed, budget.set_aside_bytes)});
+      least = std::max({tried, Budget::least_for(needed, budget.kind),
+                        saturating_sum(needed, budget.set_aside_bytes)});
     }
     budget.refuse(what, std::max(reserved, shown_bytes), least, cure);
   }
@@ -119,7 +124,8 @@ class BlockPlacer {
       if (!pool_.renewal_stalls()) return pool_.renew(block);
       // A chunk is small, so losing a few that are needed makes room for it.
       const bool any = block.awaited != 0 && !blocks_.anything_moving();
-      Block* victim = order_.next({.dirty = may_write(turn) && leaving_bytes() == 0, .needed = any});
+      Block* victim =
+          order_.next({.dirty = may_write(turn) && leaving_bytes() == 0, .needed = any});
       if (victim != nullptr) evict(*victim, block.size, {.dirty = may_write(turn)});
       if (blocks_.anything_moving()) return false;
       if (victim == nullptr) return pool_.renew(block);
@@ -157,7 +163,9 @@ class BlockPlacer {
     }
     const auto suits = [&](const Block& other) { return pool_.fit(other, block) == Fit::tight; };
     const float most_ratio = pool_.renewal_stalls() ? 3 : 1.25F;
-    if (!order_.nominate(block.size, most_ratio, blocks_.transfers.can_write(), suits) && !even_needed) return false;
+    if (!order_.nominate(block.size, most_ratio, blocks_.transfers.can_write(), suits) &&
+        !even_needed)
+      return false;
     const Block* dirty = nullptr;  // A colder one must have its turn too.
     if (blocks_.transfers.can_write() && !even_needed) {
       order_.visit_from_front(true, [&](const Block& first) { return dirty = &first, false; });
@@ -222,7 +230,8 @@ class BlockPlacer {
     if (!small_write || victim.transfers == 0) return;
     std::size_t room = std::min(write_batch_bytes, blocks_.budget.total_bytes / 8);
     order_.visit_from_front(true, [&](Block& next) {
-      if (next.needed() || next.error || next.size > std::min(room, small_write_bytes)) return false;
+      if (next.needed() || next.error || next.size > std::min(room, small_write_bytes))
+        return false;
       room -= next.size;
       blocks_.write_back(next);
       return true;
@@ -246,7 +255,8 @@ class BlockPlacer {
     std::size_t needed = saturating_sum(created, attached_change ? attached : 0);
     needed = std::max(needed, pool_.used_bytes() + bytes);
     needed = saturating_sum(needed, budget.reservation_bytes + budget.leased_bytes);
-    fail(Errc::invalid_argument, "changed tensors must be written out to free ", format_bytes(bytes),
+    fail(Errc::invalid_argument, "changed tensors must be written out to free ",
+         format_bytes(bytes),
          ", but there is no swap folder; set swap_dirs, or a budget of at least ",
          Budget::least_for(needed, budget.kind), " bytes, which holds all that may change");
   }

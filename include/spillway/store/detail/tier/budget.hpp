@@ -59,7 +59,9 @@ struct Budget {
   /// For leases.
   std::size_t tensor_bytes() const { return total_bytes - set_aside_bytes - reservation_bytes; }
   /// Leases may hold more than a budget that has shrunk.
-  std::size_t leasable_bytes() const { return tensor_bytes() - std::min(tensor_bytes(), leased_bytes); }
+  std::size_t leasable_bytes() const {
+    return tensor_bytes() - std::min(tensor_bytes(), leased_bytes);
+  }
   bool fits(std::size_t bytes) const { return bytes <= leasable_bytes(); }
 
   /// `least` is a budget that would do.

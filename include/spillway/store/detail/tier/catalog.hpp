@@ -65,7 +65,8 @@ class Catalog {
     tensor.spec = std::move(spec);
   }
 
-  /// Ends its names and ids. It stays until its last block has gone, and `drop_if_erased` is called.
+  /// Ends its names and ids. It stays until its last block has gone, and `drop_if_erased` is
+  /// called.
   void erase(Tensor& tensor) noexcept {
     const auto [first, last] = aliases_.equal_range(&tensor);
     for (auto alias = first; alias != last; ++alias) by_name_.erase(alias->second);
@@ -152,7 +153,9 @@ class Catalog {
 
  private:
   std::shared_ptr<const TensorSpec> spec_for(std::string_view name, const TensorSpec::Form& form) {
-    auto& known = recent_forms_[(static_cast<std::uint64_t>(form.shape.elements()) * 0x9E3779B97F4A7C15) >> 58];
+    auto& known =
+        recent_forms_[(static_cast<std::uint64_t>(form.shape.elements()) * 0x9E3779B97F4A7C15) >>
+                      58];
     if (!known || *known != form) known = std::make_shared<const TensorSpec::Form>(form);
     return std::make_shared<const TensorSpec>(name, known);
   }

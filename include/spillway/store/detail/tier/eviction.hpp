@@ -65,8 +65,13 @@ class EvictionOrder {
     if (other.block != nullptr) {
       constexpr float tiny = 1e-9F;
       float& pressure = pressures_[(size * 0x9E3779B97F4A7C15) >> 58];
-      pressure += (std::clamp(std::log2((suitable.worth + tiny) / (other.worth + tiny)), -2.0F, 2.0F) - pressure) / 16;
-      if (suitable.block == nullptr || (pressure > std::log2(most_ratio) && suitable.worth > other.worth)) return false;
+      pressure +=
+          (std::clamp(std::log2((suitable.worth + tiny) / (other.worth + tiny)), -2.0F, 2.0F) -
+           pressure) /
+          16;
+      if (suitable.block == nullptr ||
+          (pressure > std::log2(most_ratio) && suitable.worth > other.worth))
+        return false;
     }
     if (suitable.block != nullptr) move_to_front(*suitable.block);
     return true;
@@ -139,7 +144,8 @@ class EvictionOrder {
       random_ = random_ * 6364136223846793005 + 1442695040888963407;
       const Entry& entry = entries_[every_one ? i : ((random_ >> 32) * blocks()) >> 32];
       const float worth = forecast_.worth(entry.uses);
-      if (worth >= least[0].worth && (worth >= least[1].worth || least[1].block == nullptr)) continue;
+      if (worth >= least[0].worth && (worth >= least[1].worth || least[1].block == nullptr))
+        continue;
       Block& block = *entry.block;
       if (!block.idle() || group_of(block) != 0 || (block.dirty() && !dirty_ones)) continue;
       Candidate& rival = least[suits(block) ? 0 : 1];
@@ -153,9 +159,7 @@ class EvictionOrder {
     requeue(block);
   }
 
-  static std::uint64_t key_of(const Block& block) {
-    return block.tensor->key_of(block.range);
-  }
+  static std::uint64_t key_of(const Block& block) { return block.tensor->key_of(block.range); }
   static std::int8_t queue_of(const Block& block) { return block.dirty() ? dirty : clean; }
   static int group_of(const Block& block) {
     if (block.awaited != 0) return 3;
@@ -164,7 +168,7 @@ class EvictionOrder {
   static EvictionRank rank_of(Block& block) {
     const int group = group_of(block);
     const std::uint64_t stamp = block.rank.stamp;
-return {group, group >= first_reversed_group ? ~stamp : stamp, &block};
+    return {group, group >= first_reversed_group ? ~stamp : stamp, &block};
   }
 
   void requeue(Block& block) noexcept {

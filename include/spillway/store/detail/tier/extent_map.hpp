@@ -27,7 +27,7 @@ struct Home {
 
   Kind kind = Kind::zeros;
   std::shared_ptr<void> holder{};  ///< The file or the swapped value, which only `host/` knows.
-  std::uint64_t shift = 0;         ///< Takes an offset in the tensor to one in the holder, wrapping.
+  std::uint64_t shift = 0;  ///< Takes an offset in the tensor to one in the holder, wrapping.
   /// With these, that offset is in the joined runs. The holder keeps them.
   const Strides* strides = nullptr;
 
@@ -106,7 +106,8 @@ class ExtentMap {
     }
     const auto first = split(range.offset);
     const auto last = split(range.end());
-    for (auto piece = first; piece != last; ++piece) apply(piece->second, end_of(piece) - piece->first);
+    for (auto piece = first; piece != last; ++piece)
+      apply(piece->second, end_of(piece) - piece->first);
     for (auto piece = first == pieces_->begin() ? std::next(first) : first;
          piece != pieces_->end() && piece->first <= range.end();) {
       piece = std::prev(piece)->second == piece->second ? pieces_->erase(piece) : std::next(piece);

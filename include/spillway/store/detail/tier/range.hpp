@@ -26,7 +26,8 @@ constexpr Extent overlap_of(Extent a, Extent b) {
   return {begin, std::clamp(a.end(), b.offset, b.end()) - begin};
 }
 
-/// The part of a tensor that only `resize` changes, by replacing it. Recordings share it, and may outlive the tensor.
+/// The part of a tensor that only `resize` changes, by replacing it. Recordings share it, and may
+/// outlive the tensor.
 struct TensorSpec {
   /// What many tensors of a model have in common, and so share.
   struct Form {
@@ -37,7 +38,8 @@ struct TensorSpec {
     std::uint64_t bytes() const { return dtype.bytes(shape.elements()); }
     friend bool operator==(const Form&, const Form&) = default;
   };
-  TensorSpec(std::string_view called, std::shared_ptr<const Form> shared) : name(called), form(std::move(shared)) {}
+  TensorSpec(std::string_view called, std::shared_ptr<const Form> shared)
+      : name(called), form(std::move(shared)) {}
 
   std::string name;
   std::shared_ptr<const Form> form;

@@ -60,10 +60,11 @@ class Residency : public TierBlocks<Pool, Transfers> {
     const Block* const own = this->find(tensor, range.bytes());
     if (own != nullptr && own->current_soon()) return ready(*own, Mode::read);
     bool all = true;
-    tensor.for_each_source(this->side(), range.bytes(), nullptr, [&](Extent, const Block* from, const auto& found) {
-      const bool zeros = found.changed == nullptr && found.home.kind == Home::Kind::zeros;
-      all &= from != nullptr ? from->filling == 0 : zeros && this->side() == Side::host;
-    });
+    tensor.for_each_source(
+        this->side(), range.bytes(), nullptr, [&](Extent, const Block* from, const auto& found) {
+          const bool zeros = found.changed == nullptr && found.home.kind == Home::Kind::zeros;
+          all &= from != nullptr ? from->filling == 0 : zeros && this->side() == Side::host;
+        });
     return all;
   }
 

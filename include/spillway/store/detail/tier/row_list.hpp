@@ -9,7 +9,8 @@
 namespace spillway::detail {
 
 /// Returns the bytes of a row.
-inline std::uint64_t check_gather(const TensorSpec& spec, Slice slice, std::span<const std::int64_t> rows, const TensorView& to) {
+inline std::uint64_t check_gather(const TensorSpec& spec, Slice slice,
+                                  std::span<const std::int64_t> rows, const TensorView& to) {
   const Shape shape = slice.shape(spec);
   const DType& dtype = spec.dtype;
   const auto refuse = [&](Errc code, const auto&... why) {
@@ -25,7 +26,8 @@ inline std::uint64_t check_gather(const TensorSpec& spec, Slice slice, std::span
            to.dtype().name(), to_string(to.shape()));
   }
   for (const std::int64_t row : rows) {
-    if (row < 0 || row >= shape[0]) refuse(Errc::invalid_argument, "it has ", shape[0], " rows, and no row ", row);
+    if (row < 0 || row >= shape[0])
+      refuse(Errc::invalid_argument, "it has ", shape[0], " rows, and no row ", row);
   }
   return dtype.bytes(shape.elements(1));
 }
@@ -40,7 +42,9 @@ struct RowList {
   std::vector<Extent> extents_of(Extent part) const {
     std::vector<Extent> extents;
     for (std::uint64_t at = part.offset; at < part.end();) {
-      const std::uint64_t offset = first_byte + static_cast<std::uint64_t>(rows[at / row_bytes]) * row_bytes + at % row_bytes;
+      const std::uint64_t offset = first_byte +
+                                   static_cast<std::uint64_t>(rows[at / row_bytes]) * row_bytes +
+                                   at % row_bytes;
       const std::uint64_t bytes = std::min(row_bytes - at % row_bytes, part.end() - at);
       if (extents.empty() || extents.back().end() != offset) extents.push_back({offset, 0});
       extents.back().bytes += bytes;

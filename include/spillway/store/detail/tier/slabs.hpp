@@ -70,7 +70,8 @@ class Slabs {
   void take(Slab& slab, Block& block) noexcept {
     const auto slot = std::find(slab.slots.begin(), slab.slots.end(), nullptr);
     *slot = &block;
-    block.memory = slab.memory + static_cast<std::size_t>(slot - slab.slots.begin()) * slab.slot_bytes;
+    block.memory =
+        slab.memory + static_cast<std::size_t>(slot - slab.slots.begin()) * slab.slot_bytes;
     if (++slab.used == slab.slots.size()) {
       slab.unlink();
     } else if (slab.used == 1) {

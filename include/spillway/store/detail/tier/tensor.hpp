@@ -100,7 +100,8 @@ struct Tensor {
     std::uint16_t phase = file_phase;
     if (extras_) {
       const auto& later = extras_->later_phases;
-      const auto after = std::partition_point(later.begin(), later.end(), [&](const auto& one) { return one.first <= offset; });
+      const auto after = std::partition_point(later.begin(), later.end(),
+                                              [&](const auto& one) { return one.first <= offset; });
       if (after != later.begin()) phase = after[-1].second;
     }
     return (phase + offset) % store_alignment;

@@ -187,8 +187,8 @@ class TierBlocks {
     });
   }
 
-  /// Starts to fill a placed, loadable block. Returns whether the tier below was asked for anything.
-  /// A failure, now or later, lands in the block, as does that of `write_back`.
+  /// Starts to fill a placed, loadable block. Returns whether the tier below was asked for
+  /// anything. A failure, now or later, lands in the block, as does that of `write_back`.
   bool load(Block& block, Urgency urgency) noexcept {
     std::uint64_t asked = 0;
     transfer(block, Direction::read, [&] { asked = transfers.load(block, urgency); });
@@ -291,7 +291,7 @@ class TierBlocks {
   }
 
   IntrusiveList<Block> dirty_;
-  IntrusiveList<Block> unused_;  ///< Never dirty, so the two lists can share a hook.
+  IntrusiveList<Block> unused_;         ///< Never dirty, so the two lists can share a hook.
   std::array<std::size_t, 5> bytes_{};  ///< For each Intent but the first.
   std::size_t dirty_bytes_ = 0;
   std::size_t honoured_bytes_ = 0;
