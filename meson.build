@@ -70,12 +70,16 @@ if programs
   endif
 
   cuda_dep = dependency('cuda', modules: ['cudart'], required: get_option('cuda'), include_type: 'system')
-  nccl_dep = dependency(
-    'cuda',
-    modules: ['cudart', 'nccl'],
-    required: get_option('nccl').require(cuda_dep.found()),
-    include_type: 'system',
-  )
+  # NCCL lies in the toolkit, or else on the compiler's own paths, where NVIDIA's packages put it.
+  nccl = get_option('nccl').require(cuda_dep.found())
+  nccl_dep = dependency('', required: false)
+  if not nccl.disabled()
+    nccl_dep = dependency('cuda', modules: ['cudart', 'nccl'], required: false, include_type: 'system')
+  endif
+  if not nccl_dep.found()
+    found = meson.get_compiler('cpp').find_library('nccl', has_headers: 'nccl.h', header_dependencies: cuda_dep, required: nccl)
+    nccl_dep = found.found() ? declare_dependency(dependencies: [found, cuda_dep]) : found
+  endif
   subdir('examples')
 endif
 if checks

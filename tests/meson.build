@@ -50,8 +50,10 @@ cuda_tests = {
   'cuda-accel': {'files': ['cuda/accelerator', 'cuda/double', 'cuda/transfer'], 'threads': true},
   'cuda-store': {
     'files': [
+      'cuda/store/device_bus',
       'cuda/store/device_engine',
       'cuda/store/device_fault',
+      'cuda/store/device_kernels',
       'cuda/store/device_lease',
       'cuda/store/device_model',
       'cuda/store/device_step',
@@ -176,7 +178,7 @@ foreach name, how : tests
     endif
   endif
   if name.startswith('cuda-') and not threads_only
-    on_ranks = 'ranks' in how and mpi_dep.found() ? [launcher, '-n', '3'] : []
+    on_ranks = 'ranks' in how and mpi_dep.found() ? [launcher, '-n', '3', files('cuda/as_own_host.sh')] : []
     test(
       name.replace('cuda-', 'gpu-'),
       with_gpu,
@@ -297,6 +299,10 @@ if mpi_dep.found()
       'env': mpi_test_kwargs['env'] + {'SPILLWAY_ONLY': only.get('programs-on-ranks', '')},
     },
   )
+  if get_option('b_sanitize') == 'none'
+    args = ['-B', files('gpt2/train/hosts_test.py'), program['gpt2'], data, mpirun.full_path()]
+    test('several-hosts', python, args: args, priority: 1, kwargs: mpi_test_kwargs)
+  endif
   test(
     'comm-absent-rank',
     mpirun,

@@ -109,7 +109,8 @@ int main(int argc, char** argv) {
     app.add_option("--steps", steps, "the last step")->transform(cli::at_least(0U))->required();
     app.add_option("--dir", dir, "where it saves and resumes")->check(cli::path())->required();
     app.parse(argc, argv);
-    MPI_Init(nullptr, nullptr);
+    int provided = 0;
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
     train(MpiComm(MPI_COMM_WORLD), tp, steps, dir);
     MPI_Finalize();  // Not after an error: it could wait for ever.
   });

@@ -59,6 +59,7 @@ void add_train(CLI::App& program, gpt2::TrainOptions& to) {
   number("--clip", to.clip, 0.0, "the largest global gradient norm (0: no clipping)");
   path("--save", to.save, "keeps two checkpoints in PATH/state, and writes PATH/model at the end");
   number("--save-every", to.save_every, 1U, "steps between checkpoints (100)");
+  number("--timeout", to.timeout_seconds, 1.0, "seconds that a rank waits for the others (600)");
   path("--resume", to.resume,
        "goes on from a checkpoint, or the newest in PATH/state, with its settings");
   app.add_option("--sweep", to.sweep, "when the optimizer runs; it changes no result")

@@ -39,6 +39,7 @@ struct TrainOptions : CommonOptions {
   std::optional<double> clip;
   std::string save;
   std::uint32_t save_every = 100;
+  double timeout_seconds = 600;
   std::string resume;
   std::string sweep = "overlapped";
   bool on_demand = false;

@@ -390,7 +390,8 @@ void train_command(const std::function<TrainOptions()>& parse) {
   stop_on_signals();
   Ranks::run([&](const Ranks& ranks) {
     const OnlyRankZeroPrints quiet(ranks);
-    Training(ranks, with_saved_settings(parse())).run();
+    const TrainOptions flags = with_saved_settings(parse());
+    Training(ranks.split({.timeout_seconds = flags.timeout_seconds}), flags).run();
   });
 }
 

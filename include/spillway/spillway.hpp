@@ -20,6 +20,7 @@
 #include <spillway/shard/dtensor.hpp>
 #include <spillway/shard/dtensor_extensions.hpp>
 #include <spillway/shard/static_placements.hpp>
+#include <spillway/store/attach_part.hpp>
 #include <spillway/store/fully_shard.hpp>
 #include <spillway/store/tensor_store.hpp>
 #include <spillway/swap/async_swapper.hpp>

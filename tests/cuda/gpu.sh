@@ -39,14 +39,26 @@ esac
 
 build='build-gpu'
 export PATH=$PATH:/usr/local/cuda/bin
-[[ -d $carried ]] && export PKG_CONFIG_PATH=${PKG_CONFIG_PATH:+$PKG_CONFIG_PATH:}$carried
+# The carried Catch2 is only for a machine that has none, whose headers and library would mix with it.
+if [[ -d $carried ]] && ! pkg-config --exists catch2; then
+  export PKG_CONFIG_PATH=${PKG_CONFIG_PATH:+$PKG_CONFIG_PATH:}$carried
+fi
 [[ -f $build/build.ninja ]] && set -- --reconfigure "$@"
 meson setup "$build" --wrap-mode=nodownload -Dcuda=enabled -Dgpu_only=true -Dexamples=false "$@"
 
-# meson builds only what the suite runs, and that includes the benchmark.
 status=0
-meson test -C "$build" --suite gpu --print-errorlogs || status=$?
-benchmark=0
-timeout 180 "$build/tests/cuda/with-gpu" "$build/tests/spillway-cuda" || benchmark=$?
+ninja -C "$build" tests/test-gpu tests/cuda/with-gpu tests/cuda/test-gpu-kernels tests/spillway-cuda
+meson test -C "$build" --no-rebuild --suite gpu --print-errorlogs || status=$?
+"$build/tests/cuda/with-gpu" true || exit
+
+timeout 60 "$build/tests/spillway-cuda" --rounds 3 || status=$?
+model=$build/model.safetensors
+trap 'rm -f "$model"' EXIT
+timeout 120 "$build/tests/cuda/test-gpu-kernels" bench "$model" || status=$?
+if python3 -c 'import safetensors, torch' 2>/dev/null; then
+  timeout 40 python3 tests/bench/gpu/load_file.py "$model" || status=$?
+else
+  echo "SKIPPED: safetensors' load_file, which needs PyTorch"
+fi
 echo "Finished in $SECONDS s."
-exit $((status != 0 ? status : benchmark))
+exit "$status"

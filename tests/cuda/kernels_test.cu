@@ -1,19 +1,29 @@
-// The store and the swapper under nvcc, between real kernels that are late on purpose.
+// The library under nvcc, in one program since each takes long to compile.
+//   (no argument)  the store, the swapper and the optimizer, between real kernels that are late on
+//   purpose arithmetic     the kernels' arithmetic, on the host bench FILE     the benchmark, which
+//   leaves a model in FILE
 #include <cstdio>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
-#include <spillway/accel/cuda_accelerator.hpp>
+#include <spillway/accel/cuda_kernels.cuh>
 #include <spillway/store/tensor_store.hpp>
 #include <spillway/swap/async_swapper.hpp>
 #include <spillway/swap/device_swapper.hpp>
 
+#ifdef SPILLWAY_TEST_WITH_CUBLAS
+#include "bench/gpu/at_scale.cuh"
+#endif
+#include "cuda/job_bits.hpp"
+#include "optim/digest.hpp"
 #include "support/files.hpp"
 
 namespace {
 
 using namespace spillway;
+
+using Store = TensorStore<CudaKernelAccelerator>;
 
 constexpr int count = 1 << 18;
 
@@ -55,10 +65,9 @@ void check_swappers(const CudaAccelerator& gpu, const test::TempDir& dir, cudaSt
 }
 
 /// 24 MiB of tensors go through 12 MiB of the host and 4 MiB of the device.
-void check_store(const CudaAccelerator& gpu, const test::TempDir& dir, cudaStream_t stream) {
+void check_store(const test::TempDir& dir, cudaStream_t stream) {
   constexpr int steps = 4;
-  TensorStore<CudaAccelerator> store(
-      {.budget = 12_MiB, .swap_dirs = {dir.path()}, .device_budget = 4_MiB}, gpu);
+  Store store({.budget = 12_MiB, .swap_dirs = {dir.path()}, .device_budget = 4_MiB});
   std::vector<TensorId> ids;
   for (int i = 0; i < 24; ++i) ids.push_back(store.create(std::to_string(i), DType::i32, {count}));
   for (int i = 0; i < steps; ++i) {
@@ -77,18 +86,59 @@ void check_store(const CudaAccelerator& gpu, const test::TempDir& dir, cudaStrea
   }
 }
 
+/// Terms of bf16 are widened and added by kernels.
+void check_accumulate() {
+  Store store({.budget = 12_MiB, .device_budget = 16_MiB});
+  const TensorId term = store.create("term", DType::bf16, {count});
+  const TensorId total = store.create("total", DType::f32, {count});
+  {
+    const auto lease = store.overwrite(term, {.host = true});
+    std::fill_n(reinterpret_cast<detail::Bf16*>(lease.bytes().data()), count,
+                detail::Bf16::from(1.5F));
+  }
+  const auto values = store.read(term);
+  for (int i = 0; i < 3; ++i) store.accumulate(total, values.view(), ReduceOp::sum);
+  const auto sums = store.read(total, {.host = true});
+  expect({reinterpret_cast<const int*>(sums.bytes().data()), count}, std::bit_cast<int>(4.5F),
+         "a sum's bits");
+}
+
+void check_optimizer() {
+  for (const bool state_on_host : {false, true}) {
+    if (test::optim::digest_of_training<Store>(1, state_on_host) == test::optim::expected_digest)
+      continue;
+    throw std::runtime_error("training on the GPU does not give the host's bits");
+  }
+}
+
 }  // namespace
 
-int main() {
+int main(int argc, char** argv) {
   try {
+    if (argc == 2) {
+      test::check_job_bits<detail::CudaFloatOps>();
+      std::puts("the kernels' arithmetic has the host optimizer's bits");
+      return 0;
+    }
+    if (argc == 3) {
+#ifdef SPILLWAY_TEST_WITH_CUBLAS
+      bench::run_at_scale(argv[2]);
+#else
+      std::printf("SKIPPED: the benchmark needs cuBLAS, so there is no %s\n", argv[2]);
+#endif
+      return 0;
+    }
+    check_accumulate();
+    check_optimizer();
     const CudaAccelerator gpu;
     const test::TempDir dir;
     const auto own = gpu.create_stream();
     for (cudaStream_t stream : {own.native(), cudaStream_t{}}) {
       check_swappers(gpu, dir, stream);
-      check_store(gpu, dir, stream);
+      check_store(dir, stream);
     }
-    std::puts("the swapper and the store kept the kernels' order");
+    std::puts(
+        "the swapper and the store kept the kernels' order, and training has the host's bits");
     return 0;
   } catch (const std::exception& error) {
     std::puts(error.what());

@@ -53,7 +53,9 @@ test('cuda-runtime', with_gpu, suite: 'gpu')
 # sanitized build would only repeat this.
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: false)
 if nvcc.found() and get_option('b_sanitize') == 'none'
-  nvcc_flags = ['-std=c++20', '-Werror=all-warnings']
+  nvcc_flags = ['-std=c++20', '--expt-relaxed-constexpr', '-Werror=all-warnings']
+  nvcc_flags += gpu_only ? ['-O2'] : []
+  nvcc_flags += cublas_dep.found() ? ['-DSPILLWAY_TEST_WITH_CUBLAS'] : []
   nvcc_flags += ['-I', meson.project_source_root() / 'include', '-I', meson.current_source_dir() / '..']
   nvcc_flags += liburing_dep.type_name() == 'pkgconfig' ? ['-DSPILLWAY_WITH_LIBURING'] : []
   foreach dep : liburing_dep.type_name() == 'pkgconfig' ? [liburing_dep, xxhash_library] : [xxhash_library]
@@ -71,7 +73,8 @@ if nvcc.found() and get_option('b_sanitize') == 'none'
     'test-gpu-kernels',
     kernels,
     link_language: 'cpp',
-    dependencies: [spillway_dep, cuda_dep],
+    dependencies: [spillway_dep, cuda_dep, cublas_dep],
   )
+  test('kernel-arithmetic', kernels_test, args: 'arithmetic', timeout: 120)
   test('gpu-kernels', with_gpu, args: kernels_test, suite: 'gpu', timeout: 120)
 endif

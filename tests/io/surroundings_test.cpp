@@ -110,6 +110,7 @@ TEST_CASE("on btrfs the quota holds, and a compressed file is known to be buffer
     set_up(dir.path(),
            "truncate -s 1G disk; mkfs.btrfs -q disk; mount -o loop,compress-force=zlib disk m; "
            "yes | head -c 64M >m/model; sync -f m");
+    drop_from_cache("m/model");
     TensorStore<> store({.budget = 16_MiB});
     const TensorId model = store.attach("model", DType::u8, {16, 4_MiB}, "m/model", 0);
     for (int row = 0; row < 16; ++row) store.read(store.rows(model, row, row + 1)).release();

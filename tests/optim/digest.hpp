@@ -16,7 +16,7 @@ inline constexpr std::uint64_t expected_digest = 0x657e3c080d691307;
 /// The third step's gradient has a NaN and the fifth's an infinity. Values come from integers
 /// alone.
 template <class Store>
-std::uint64_t digest_of_training(std::size_t threads) {
+std::uint64_t digest_of_training(std::size_t threads, bool state_on_host = false) {
   std::mt19937 random(1);
   std::string seen;
   const auto fill = [&](std::span<std::byte> bytes, std::uint32_t last_word) {
@@ -28,12 +28,12 @@ std::uint64_t digest_of_training(std::size_t threads) {
     }
   };
   const auto train = [&](auto rule, const OptimizerOptions& options, DType dtype) {
-    Store store({.budget = unlimited});
+    Store store({.budget = unlimited, .device_budget = 64_MiB});
     Optimizer optimizer(store, rule, options);
     const TensorId weights = store.create("w", dtype, {122, 301});
     const TensorId gradient = optimizer.add(weights);
     const auto write = [&](TensorId id, std::uint32_t last_word) {
-      const auto lease = store.overwrite(id);
+      const auto lease = store.overwrite(id, {.host = true});
       fill(lease.bytes(), last_word);
     };
     write(weights, 0);
@@ -44,12 +44,14 @@ std::uint64_t digest_of_training(std::size_t threads) {
                              : std::to_string(std::bit_cast<std::uint64_t>(report.gradient_norm));
     }
     for (const TiledTensor& tensor : optimizer.tensors()) {
-      const auto lease = store.read(tensor.id);
+      const auto lease = store.read(tensor.id, {.host = true});
       seen += std::to_string(detail::checksum(lease.bytes()));
     }
   };
-  train(AdamW{.learning_rate = 0.01}, {.max_gradient_norm = 7, .threads = threads}, DType::bf16);
-  train(Sgd{0.1, 0.9, 0, 0.05, true}, {.threads = threads}, DType::f32);
+  train(AdamW{.learning_rate = 0.01},
+        {.max_gradient_norm = 7, .threads = threads, .state_on_host = state_on_host}, DType::bf16);
+  train(Sgd{0.1, 0.9, 0, 0.05, true}, {.threads = threads, .state_on_host = state_on_host},
+        DType::f32);
   return detail::checksum(seen);
 }
 

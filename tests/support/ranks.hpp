@@ -26,7 +26,8 @@ inline const World& world() {
     ~Session() { MPI_Finalize(); }
   };
   static const Session session{[] {
-    MPI_Init(nullptr, nullptr);
+    int provided = 0;
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
     return World(MPI_COMM_WORLD, {.timeout_seconds = 600});
   }()};
   return session.comm;

@@ -109,6 +109,11 @@ concept PinsMemory = requires(const A acc, std::span<std::byte> memory) {
   { acc.pin(memory) } -> std::same_as<typename A::Registration>;
 };
 
+template <class A>
+concept ClearsMemory = requires(const A acc, void* to, const typename A::Stream stream) {
+  acc.clear(to, std::size_t{}, stream);
+};
+
 }  // namespace detail
 
 /// A cheap handle to a device. Copies share the counters, cache, generator and current device;
@@ -141,8 +146,8 @@ concept PinsMemory = requires(const A acc, std::span<std::byte> memory) {
 /// - After `empty_cache`, only live buffers are reserved. `reset_peaks` lowers the peaks to now.
 /// - Optional: `pin(memory)` pins host memory of the caller's until the move-only Registration that
 ///   it returns is destroyed. One side of a copy lies within one registration, or outside them all.
-/// - Optional: `is_capturing(stream)` lets a store refuse leases on a stream that is being
-/// captured.
+/// - Optional: `clear(to, bytes, stream)` queues the writing of zeros to device memory.
+/// - Optional: `is_capturing(stream)` lets a store refuse leases on a stream that is in a capture.
 template <class A>
 concept Accelerator = std::copyable<A> && detail::DescribesDevice<A> && detail::OrdersWork<A> &&
                       detail::ManagesMemory<A> && std::default_initializable<typename A::Buffer>;

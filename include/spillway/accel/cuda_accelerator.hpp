@@ -123,6 +123,13 @@ class CudaAccelerator {
                        "copying ", request.bytes, " bytes");
   }
 
+  void clear(void* to, std::size_t bytes, const Stream& stream) const {
+    if (bytes == 0) return;
+    const Scope scope(current_device());
+    detail::check_cuda(cudaMemsetAsync(to, 0, bytes, stream.native()), "clearing ", bytes,
+                       " bytes");
+  }
+
   /// CUDA may run all host functions on one thread, so `work` must not wait for other work.
   template <std::invocable Work>
   void enqueue(Work&& work, const Stream& stream) const {

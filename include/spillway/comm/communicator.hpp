@@ -135,10 +135,9 @@ concept Communicator = std::copyable<C> && requires(const C comm, CommTicket tic
 ///
 /// - A request's data is all on the host or all on the device, and alike on every rank.
 /// - `start_after(stream)` makes the collectives started from now on run after the work that is on
-///   `stream` now. `wait(ticket, stream)` holds the stream's later work until the collective has
-///   run. Neither is collective, and neither blocks.
-/// - A stream is released by a failure too, and only calls to the communicator notice one. So wait
-///   for the ticket on the host before blocking on that stream, or trusting what it has computed.
+///   `stream` now. It is not collective, and does not block.
+/// - After `wait(ticket, stream)`, the stream's later work finds the collective's results. If the
+///   collective fails, that call throws, so no work is ever queued on what it has left.
 template <class C, class Stream>
 concept StreamCommunicator =
     Communicator<C> && requires(const C comm, CommTicket ticket, const Stream stream) {

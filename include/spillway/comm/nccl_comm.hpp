@@ -45,6 +45,7 @@ std::vector<ncclUniqueId> share_nccl_ids(const Comm& comm, bool makes_one) {
   const std::vector<std::string> texts = together(comm, "NCCL's id", [&] {
     ncclUniqueId id{};
     if (makes_one) check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    check_nccl_setup();  // After that call, which adds NCCL's files of settings to the environment.
     return std::string(id.internal, makes_one ? sizeof id.internal : 0);
   });
   std::vector<ncclUniqueId> ids(texts.size());
@@ -70,7 +71,7 @@ std::vector<ncclUniqueId> share_nccl_ids(const Comm& comm, bool makes_one) {
 /// - `abandon` waits up to 5 s for the others to start their next collective and hear the reason.
 ///   Later ones get NCCL's error or a timeout. A timeout does not name the absent rank.
 /// - A failure aborts the NCCL communicator and waits for the stream, so owners are dropped then.
-/// - The last handle waits for the tickets that a stream waits for, and aborts any others. It then
+/// - The last handle aborts the collectives that are not done. If there are none, it
 ///   gives NCCL up to 5 s to flush and as long to free, which may take the node's other ranks doing
 ///   the same.
 class NcclComm {

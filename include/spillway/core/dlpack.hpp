@@ -53,10 +53,28 @@ inline DType import_type(DLDataType type) {
        " bits and ", type.lanes, " lanes; convert the tensor, or pass its bytes as uint8");
 }
 
-inline Device import_device(const DLDevice& device) {
+/// cudaPointerGetAttributes, if the program links CUDA's runtime. This header needs none of CUDA's.
+int cuda_pointer_attributes(void* attributes,
+                            const void* address) __asm__("cudaPointerGetAttributes")
+    __attribute__((weak));
+
+/// DLPack says 0 for all managed memory.
+inline int device_of_managed(const void* address) {
+  alignas(void*) std::array<int, 64> attributes{};  // They begin with the kind and the device.
+  if (&cuda_pointer_attributes != nullptr && cuda_pointer_attributes(&attributes, address) == 0 &&
+      attributes[1] >= 0) {
+    return attributes[1];
+  }
+  fail(Errc::invalid_argument,
+       "from_dlpack: CUDA's runtime does not say which device this managed ",
+       "memory belongs to; link the program with it, or copy the tensor to plain device memory");
+}
+
+inline Device import_device(const DLDevice& device, const void* data) {
   // An older header's enum may be too narrow for a newer producer's value.
   const auto type = std::bit_cast<std::int32_t>(device.device_type);
   if (type == kDLCPU || type == kDLCUDAHost) return {};
+  if (type == kDLCUDAManaged && data != nullptr) return {DeviceKind::cuda, device_of_managed(data)};
   if (type == kDLCUDA || type == kDLCUDAManaged) return {DeviceKind::cuda, device.device_id};
   fail(Errc::invalid_argument, "from_dlpack: device type ", type,
        " is neither the host nor CUDA; copy the tensor to one of them");
@@ -162,7 +180,7 @@ inline TensorView from_dlpack(const DLTensor& tensor) {
   }
   return {data == nullptr ? data : data + tensor.byte_offset,
           detail::dlpack::import_type(tensor.dtype), shape,
-          detail::dlpack::import_device(tensor.device)};
+          detail::dlpack::import_device(tensor.device, data)};
 }
 
 /// A tensor taken over from its producer, whose deleter runs when the last copy of this has gone.

@@ -95,10 +95,15 @@ void combine_halves(std::span<std::byte> total, const DType& term_dtype, const s
   term_dtype == DType::bf16 ? run_all(Bf16{}) : run_all(F16{});
 }
 
-/// Adds as many elements at `term` as `total` has, for types that `can_add_to` has passed.
+/// Adds as many elements at `term` as `total` has, for types that `can_add_to` has passed. The
+/// `first` term replaces what is there.
 inline void add_term(const DType& dtype, std::span<std::byte> total, const DType& term_dtype,
-                     const std::byte* term) {
+                     const std::byte* term, bool first = false) {
+  if (total.empty()) return;
+  if (dtype == term_dtype && first) return void(std::memcpy(total.data(), term, total.size()));
   if (dtype == term_dtype) return void(add_elements(dtype, total, {term, total.size()}));
+  if (first)
+    return combine_halves(total, term_dtype, term, [](float, float value) { return value; });
   combine_halves(total, term_dtype, term, [](float sum, float more) { return sum + more; });
 }
 

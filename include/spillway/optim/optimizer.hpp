@@ -14,7 +14,8 @@ namespace spillway {
 
 /// Applies `Rule`, which is `AdamW` or `Sgd`, tile by tile to this rank's part of each parameter.
 /// The results do not depend on tiles, threads, the budget, the order of parameters, or the
-/// program's floating-point flags and modes.
+/// program's floating-point flags and modes. It computes on the host, or in the accelerator's
+/// kernels if that has any, with the same bits.
 ///
 /// One thread uses it at a time. The store must outlive it, and keeps the tensors that it creates.
 /// Its destructor finishes a step that has begun.
@@ -72,7 +73,7 @@ class Optimizer {
       detail::fail(Errc::invalid_argument, "gradient_ready '", (*sweep_)[index].name,
                    "': the last step has not reached it; call update before using it");
     }
-    if (takes_norm()) sweep_->squares(index, false);
+    if (takes_norm()) sweep_->measure(index, false);
   }
 
   /// Takes the norm, decides whether to skip, and fixes the settings. It updates nothing yet, and

@@ -18,10 +18,14 @@ struct OptimizerOptions {
   /// taken, which saves a pass over the gradients.
   bool skip_non_finite = true;
   std::size_t threads = 1;  ///< Counting the caller's.
-  /// The size of a tile of f32 values. 0 is a 32nd of the store's budget, up to 4 MiB.
+  /// The size of a tile of f32 values. 0 is a 32nd of the store's budget, up to 4 MiB. With kernels
+  /// on a GPU it is a 32nd of the smaller of its two budgets, up to 64 MiB.
   std::size_t tile_bytes = 0;
   /// How many tiles ahead the store is given hints, which serve it while it has no plan.
   std::size_t lookahead_tiles = 3;
+  /// With kernels on a GPU: moments and masters stay in pinned host memory, and are updated there.
+  /// Otherwise they stream through the device, which keeps as many as fit.
+  bool state_on_host = false;
 };
 
 struct ParameterOptions {

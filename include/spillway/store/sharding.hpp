@@ -53,6 +53,7 @@ class Unsharded::Layer {
   static bool has_leased_copy(TensorId) { return false; }
   /// Host memory that is leased for the policy itself, and would be given up for a lease.
   static std::size_t spare_bytes() { return 0; }
+  static std::size_t spare_device_bytes() { return 0; }
 
   std::size_t footprint(TensorId id, const Access& access) { return store_.footprint(id, access); }
   void erase(TensorId id) { store_.erase(id); }
@@ -72,9 +73,7 @@ class Unsharded::Layer {
 
   /// Over one rank, every reduction leaves the term as it is.
   void accumulate(TensorId id, const ConstTensorView& term, ReduceOp op, const Access& access) {
-    detail::accumulate(store_, id, term, op, access, [&](TensorId tile, const Access& on_host) {
-      return WriteLease(store_, store_.acquire(tile, detail::Mode::update, on_host));
-    });
+    detail::accumulate(store_, id, term, op, access, [](TensorId, auto take) { return take(); });
   }
   static double sum_over_ranks(double own) { return own; }
   template <class Work>

@@ -163,11 +163,8 @@ class TensorStore {
   }
   /// Whether no byte of the range has been written since it was created or discarded.
   bool is_zero(TensorId id) const {
-    return with_own(id, "is_zero", [](const Range& range) {
-      return !range.tensor->contents.any_of(range.bytes(), [](const auto& piece) {
-        return piece.changed != nullptr || piece.home.kind != detail::Home::Kind::zeros;
-      });
-    });
+    return with_own(id, "is_zero",
+                    [](const Range& range) { return range.tensor->is_zero(range.bytes()); });
   }
   bool is_leased(TensorId id) const {
     return layer().has_leased_copy(id) || with_own(id, "is_leased", [](const Range& range) {
@@ -200,6 +197,14 @@ class TensorStore {
   }
   bool has_owner(TensorId id) const {
     return with_own(id, "has_owner", [](const Range& range) { return range.tensor->has_owner(); });
+  }
+
+  /// Calls `queue()`, which must not call the store, while the memory of `queued` leases is pinned.
+  template <class Queue>
+  void while_pinned(std::span<const std::span<std::byte>> memory, Queue queue)
+    requires(Acc::is_discrete)
+  {
+    core().while_pinned(memory, queue);
   }
 
   // Leases --------------------------------------------------------------------------------------
@@ -240,7 +245,8 @@ class TensorStore {
   }
 
   /// Reduces `full` over the ranks, and adds this rank's part of the result to `grad`. A
-  /// `full` in device memory is read in the order of the access's stream, which the call waits for.
+  /// `full` in device memory is read in the order of the access's stream. Only for a sharded `grad`
+  /// does the call wait for that.
   void accumulate(TensorId grad, ConstTensorView full, ReduceOp op, const Access& access = {}) {
     if constexpr (queues_host_work) state_->accelerator.synchronize(access.stream);
     layer().accumulate(grad, full, op, access);
@@ -302,6 +308,18 @@ class TensorStore {
     const detail::Budget budget = core().budget();
     const std::size_t room = detail::saturating_sum(budget.tensor_bytes(), layer().spare_bytes());
     return room - std::min(room, budget.leased_bytes);
+  }
+  /// The same two for the device.
+  std::size_t device_budget_bytes() const
+    requires(Acc::is_discrete)
+  {
+    return core().device_budget().total_bytes;
+  }
+  std::size_t device_leasable_bytes() const
+    requires(Acc::is_discrete)
+  {
+    return detail::saturating_sum(core().device_budget().leasable_bytes(),
+                                  layer().spare_device_bytes());
   }
   /// `disk_quota_bytes`, or 0 with no swap folder.
   std::uint64_t swap_quota_bytes() const { return state_->swap_quota_bytes; }

@@ -77,6 +77,9 @@ struct AccessOptions {
   bool host = false;
   /// For an optimizer's own accesses to a tensor that it has marked with `set_pending`.
   bool pending = false;
+  /// For an optimizer's own host leases of this rank's tensors: they are ready in the order of
+  /// `stream`, for work that is queued in `while_pinned`.
+  bool queued = false;
 };
 
 enum class AccessMode : std::uint8_t { read, update, overwrite };

@@ -83,7 +83,8 @@ inline bool race(const spillway::MpiComm& comm, std::vector<Contender> contender
 /// `reduce`, leaves out the other half.
 template <class Run>
 int race_main(int argc, char** argv, Run run) {
-  MPI_Init(&argc, &argv);
+  int provided = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_FUNNELED, &provided);
   const std::string_view only = argc > 1 ? argv[1] : "";
   bool met = false;
   try {

@@ -102,10 +102,12 @@ TEST_CASE("After a timeout, NcclComm frees its streams and touches nothing", "[r
       comm->start_after(stream);
       const CommTicket first = comm->broadcast({device.span(), 1, "w"});
       const CommTicket second = comm->broadcast({*host, 1, "h", host});
-      comm->wait(first, stream);
       const auto poll = [&] {
         while (!comm->is_done(second)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
       };
+      // A stream is never let on to what a failed collective has left.
+      if (leaves)
+        check_error(Errc::communication, [&] { comm->wait(first, stream); }, "broadcast 'w'");
       check_error(Errc::communication, poll, "broadcast 'w'");
       check_error(Errc::communication, [&] { comm->start_after(stream); }, "broadcast 'w'");
       CHECK(host.use_count() == 1);
@@ -119,6 +121,36 @@ TEST_CASE("After a timeout, NcclComm frees its streams and touches nothing", "[r
     group->wait(group->barrier());
   }
   parent.wait(parent.barrier());
+}
+
+TEST_CASE("An abort waits for a launch that NCCL's own thread has yet to make", "[ranks][double]") {
+  const NcclSession session;
+  const auto group = gpu_ranks(1);
+  if (!group) return;
+  const NcclComm comm = bootstrap_nccl(*group, {600, 4_KiB}).split({.timeout_seconds = 0.1});
+  const std::vector<std::byte> known = random_bytes(64, 1);
+  const DeviceBytes device(known, {});
+  CudaAccelerator().synchronize();
+  fake_nccl::launch_late(1);
+  check_error(Errc::communication, [&] { return comm.broadcast({device.span()}); }, "timed out");
+  gpu::upload(nullptr, device.span().data(), known);
+  wait_until([] { return fake_nccl::live_communicators() == 0; });
+  fake_cuda::finish();
+  CHECK(same_bytes(device.read({}), known));
+}
+
+TEST_CASE("An old NCCL and NCCL_COMM_ID are refused by name", "[ranks][double]") {
+  const NcclSession session;
+  const auto group = gpu_ranks(1);
+  if (!group) return;
+  fake_nccl::reset({.version = 22501});
+  check_error(Errc::invalid_argument, [&] { return bootstrap_nccl(*group); }, "NCCL 2.25", "2.26");
+  fake_nccl::reset();
+  ::setenv("NCCL_COMM_ID", "127.0.0.1:1", 1);
+  check_error(Errc::invalid_argument, [&] { return bootstrap_nccl(*group); }, "NCCL_COMM_ID");
+  check_error(
+      Errc::invalid_argument, [] { return NcclComm(ncclUniqueId{}, 0, 1); }, "NCCL_COMM_ID");
+  ::unsetenv("NCCL_COMM_ID");
 }
 
 TEST_CASE("A start waits for room in the queue, under the timeout", "[ranks]") {

@@ -37,9 +37,11 @@ class NcclSession {
   gpu::Session session_;
 };
 
-/// As `first_ranks`, but real ranks need a GPU each.
+/// As `first_ranks`, but real ranks need a GPU each, unless each poses as a host.
 inline std::optional<World> gpu_ranks(int count) {
-  if (gpu::is_double() || count <= CudaAccelerator().device_count()) return first_ranks(count);
+  if (gpu::is_double() || std::getenv("NCCL_HOSTID") != nullptr ||
+      count <= CudaAccelerator().device_count())
+    return first_ranks(count);
   report_skip_once(detail::concat("what needs ", count, " GPUs"));
   return std::nullopt;
 }

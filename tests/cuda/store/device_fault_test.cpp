@@ -53,8 +53,7 @@ struct WaitRig : GpuRig {
 
 /// Runs `work` once for each wait that it makes, without that wait. Each one that holds back a
 /// stream must be missed. Of the caller's own, those in a loop that asks again cannot be.
-inline void check_waits_matter(const char* name, void (*work)(WaitRig&),
-                               std::size_t host_waits = 0) {
+inline void check_waits_matter(const char* name, void (*work)(WaitRig&)) {
   INFO(name);
   struct Outcome {
     bool sound;
@@ -74,7 +73,7 @@ inline void check_waits_matter(const char* name, void (*work)(WaitRig&),
   CHECK(whole.sound);
   std::size_t missed = 0;
   for (std::size_t nth = 1; nth <= whole.waits; ++nth) missed += run(nth).sound ? 0U : 1U;
-  CHECK(missed == whole.stream_waits + host_waits);
+  CHECK(missed == whole.stream_waits);
   CHECK(missed != 0);
   fake_cuda::reset();
 }
@@ -123,15 +122,12 @@ TEST_CASE("without any one of the store's waits, data is wrong or raced for", "[
                        std::span<const std::byte>(random_bytes(4_KiB, 1)).first(2_KiB),
                        [&] { ++rig.wrong; });
   });
-  check_waits_matter(
-      "accumulate",
-      [](WaitRig& rig) {
-        rig.fill(rig.a, 1, rig.first);
-        const auto term = rig.store.read(rig.a, rig.second);
-        rig.store.accumulate(rig.b, term.view(), ReduceOp::sum, rig.second);
-        rig.expect(rig.b, 1, rig.host);
-      },
-      1);
+  check_waits_matter("accumulate", [](WaitRig& rig) {
+    rig.fill(rig.a, 1, rig.first);
+    const auto term = rig.store.read(rig.a, rig.second);
+    rig.store.accumulate(rig.b, term.view(), ReduceOp::sum, rig.second);
+    rig.expect(rig.b, 1, rig.first);
+  });
 }
 
 }  // namespace spillway::test

@@ -82,7 +82,6 @@ TEST_CASE("a graph may use a lease that is held, but a capture cannot take one")
     rig.acc.copy({target.view().data(), source.view().data(), 1000}, on);
   };
   rig.acc.replay(rig.acc.capture(copy, stream), stream);
-  // A release in a capture is a mistake, but it must not lose what was written before.
   rig.acc.capture([&](const auto&) { target.release(); }, stream);
   rig.expect(to, 1, rig.second);
   rig.expect(to, 1, rig.host);

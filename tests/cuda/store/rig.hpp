@@ -15,6 +15,14 @@ using fake_cuda::Schedule;
 using GpuStore = TensorStore<CudaAccelerator, FaultyIo>;
 using GpuAccess = GpuStore::Access;
 
+/// On it, nothing runs until the host waits.
+inline constexpr fake_cuda::Options idle_device{.schedule = Schedule::lazy, .patience = UINT_MAX};
+
+inline std::size_t host_waits() {
+  return fake_cuda::calls("cudaEventSynchronize") + fake_cuda::calls("cudaStreamSynchronize") +
+         fake_cuda::counts().device_synchronizations;
+}
+
 /// A ModelPlayer's engine. It works on the host or on any of its streams, and never waits for them.
 struct GpuEngine {
   std::vector<CudaAccelerator::Stream> streams;

@@ -1,4 +1,7 @@
 // The runtime's functions for devices, errors and memory.
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -74,11 +77,21 @@ cudaError_t copy(const char* name, void* to, const void* from, std::size_t bytes
       }
       std::memmove(reach(to, bytes, target, true), data, bytes);
     };
-    const cudaError_t result = m.submit(queue, {"a copy", std::move(work)});
+    const cudaError_t result =
+        m.submit(queue, {.name = "a copy",
+                         .work = std::move(work),
+                         .uploaded_bytes = to_device && !from_device ? bytes : 0});
     const bool blocks = asynchronous ? !from_device && !to_device : !from_device || !to_device;
     if (result == cudaSuccess && blocks && !queue.capture) m.finish(lock, queue.end());
     return result;
   });
+}
+
+/// Memory that does not begin on a page counts as resident.
+bool is_resident(void* address, std::size_t bytes) {
+  std::vector<unsigned char> pages(bytes / static_cast<std::size_t>(::getpagesize()) + 1, 1);
+  return ::mincore(address, bytes, pages.data()) != 0 ||
+         std::ranges::all_of(pages, [](unsigned char page) { return (page & 1) != 0; });
 }
 
 struct ErrorName {
@@ -205,6 +218,8 @@ cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned) {
     }
     if (m.overlaps_region(address, bytes)) return cudaErrorHostMemoryAlreadyRegistered;
     if (!m.can_pin(bytes)) return cudaErrorMemoryAllocation;
+    ++this_thread().pinnings;
+    if (!is_resident(address, bytes)) ++m.counts.untouched_pinnings;
     m.add_region({static_cast<std::byte*>(address), bytes, -1, nullptr, this_thread().device});
     return cudaSuccess;
   });

@@ -164,6 +164,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t handle, unsigne
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
   return stream_call(__func__, stream, [&](Machine& m, Lock&, Queue& queue) {
+    queue.last_obstacle = queue.queued + 1;
     return m.submit(queue, {"a host function", [=] { function(data); }});
   });
 }

@@ -95,6 +95,8 @@ void reset(const Options& options) {
   this_thread() = {};
 }
 
+std::size_t pinnings_here() { return this_thread().pinnings; }
+
 void finish() {
   Lock lock(machine().mutex);
   machine().finish_device(lock, -1);

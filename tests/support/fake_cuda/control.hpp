@@ -3,7 +3,7 @@
 // Device addresses fault on the host: the data is elsewhere, and starts as `poison`. Each stream is
 // a thread. Whatever the schedule, the double tracks which operations are ordered, so two that
 // touch the same device or pinned bytes with no order between them, one of them writing, are a
-// fault.
+// fault. Copies to a device that are free to start run first in, first out, across streams.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -50,6 +50,9 @@ struct Counts {
   std::size_t pageable_copies = 0;  ///< Asynchronous ones between a device and unpinned memory.
   std::size_t bytes_to_device = 0;
   std::size_t bytes_to_host = 0;
+  /// Queued to a device on any stream, and not yet copied, when the latest such copy was queued.
+  std::size_t bytes_ahead_of_last_copy = 0;
+  std::size_t untouched_pinnings = 0;  ///< Registrations of pages that were not all resident.
   std::size_t waits = 0;  ///< cudaStreamWaitEvent, cudaEventSynchronize and cudaStreamSynchronize.
   std::size_t device_bytes = 0;  ///< What the driver would charge now, on all devices.
   std::size_t peak_device_bytes = 0;
@@ -60,6 +63,8 @@ struct Counts {
 Counts counts();
 /// Calls of the function of this name, such as "cudaMalloc". With no name, of all that can fail.
 std::size_t calls(std::string_view name = {});
+/// The calls of cudaHostRegister that this thread has made.
+std::size_t pinnings_here();
 
 /// Misuse that CUDA would not report: races, use of freed or foreign memory, dead handles, and
 /// CUDA calls from a host function. A sound test ends with none.

@@ -30,6 +30,7 @@ struct Operation {
   std::vector<Mark> after{};
   Clock clock{};
   bool may_block = false;
+  std::size_t uploaded_bytes = 0;
 };
 
 /// Captured work replays in the order of its capture, which honours every dependency in it.
@@ -59,12 +60,19 @@ struct Queue : std::enable_shared_from_this<Queue> {
   std::uint64_t queued = 0;
   std::uint64_t wanted = 0;
   std::uint64_t done = 0;
-  Clock clock;  ///< Of the last operation queued.
+  std::uint64_t last_obstacle = 0;  ///< The latest operation that may take any time.
+  Clock clock;                      ///< Of the last operation queued.
   std::map<std::uint64_t, unsigned> polls;
   std::shared_ptr<Capture> capture;
   std::condition_variable wake;
 
   Point end() { return {{shared_from_this(), queued}, clock}; }
+};
+
+struct Upload {
+  Mark mark;
+  std::uint64_t obstacle = 0;  ///< Of its stream, when it was queued.
+  std::size_t bytes = 0;
 };
 
 struct Access {
@@ -92,6 +100,7 @@ struct ThreadState {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal;
   Queue* queue = nullptr;  ///< With `operation`, what a stream's thread is running.
   const Operation* operation = nullptr;
+  std::size_t pinnings = 0;
 };
 ThreadState& this_thread();
 
@@ -118,7 +127,8 @@ struct Machine {
   std::size_t first_stream = 0;  ///< The first since `reset`, so that a seed repeats its delays.
   std::map<const void*, std::shared_ptr<Queue>> queues;  ///< Destroyed ones stay until finished.
   std::vector<std::shared_ptr<Capture>> captures;
-  Clock host_clock;  ///< What any host thread has seen finish.
+  std::vector<Upload> uploads;  ///< Copies to a device that have yet to run.
+  Clock host_clock;             ///< What any host thread has seen finish.
 
   std::map<const std::byte*, Region, std::greater<>> regions;
 

@@ -48,6 +48,20 @@ void run_next(Machine& m, Lock& lock, Queue& queue) {
   m.progress.notify_all();
 }
 
+/// The order of the bus is one of time alone, which a program must not count on. So it adds nothing
+/// to the clocks.
+void join_uploads(Machine& m, Queue& queue, Operation& copy) {
+  std::erase_if(m.uploads, [](const Upload& upload) { return is_done(upload.mark); });
+  m.counts.bytes_ahead_of_last_copy = 0;
+  for (const auto& [mark, obstacle, bytes] : m.uploads) {
+    if (mark.queue->device != queue.device) continue;
+    m.counts.bytes_ahead_of_last_copy += bytes;
+    if (mark.queue.get() != &queue && mark.queue->done >= obstacle) copy.after.push_back(mark);
+  }
+  m.uploads.push_back(
+      {{queue.shared_from_this(), queue.queued + 1}, queue.last_obstacle, copy.uploaded_bytes});
+}
+
 void serve(const std::shared_ptr<Queue>& queue) {
   Machine& m = machine();
   Lock lock(m.mutex);
@@ -108,6 +122,8 @@ cudaError_t Machine::submit(Queue& queue, Operation operation) {
     operation.after.push_back(other->end().mark);
     merge(operation.clock, other->clock);
   }
+  if (!operation.after.empty() || operation.may_block) queue.last_obstacle = queue.queued + 1;
+  if (operation.uploaded_bytes != 0) join_uploads(*this, queue, operation);
   merge(queue.clock, operation.clock);
   merge(queue.clock, host_clock);
   queue.clock[queue.id] = ++queue.queued;

@@ -26,6 +26,7 @@ struct ncclComm {
   std::size_t groups = 0;
   /// The rest of the last call, which returns whether it has finished.
   std::function<bool()> in_progress{};
+  std::thread launcher{};
 
   ncclResult_t poll() {
     if (in_progress && in_progress()) in_progress = nullptr;
@@ -158,7 +159,17 @@ ncclResult_t close_group(ncclResult_t planned) {
     fake_cuda::launch(stream, [=] { member->run(group, behaviour, fault); });
     return true;
   };
+  const bool late = state().late_group != 0 && --state().late_group == 0;
   lock.unlock();
+  if (late) {
+    open->comm->launcher = std::thread([launch, member = open->comm->member] {
+      while (!member->wire.has_left(member->rank)) member->wire.doze();
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      cudaSetDevice(member->device);
+      launch();
+    });
+    return open->comm->carry_out([] { return false; });
+  }
   return open->comm->groups++ % 2 == 0 && launch() ? ncclSuccess : open->comm->carry_out(launch);
 }
 
@@ -198,6 +209,12 @@ const char* ncclGetErrorString(ncclResult_t result) {
                                       : "some other result";
 }
 const char* ncclGetLastError(ncclComm_t) { return ""; }
+
+ncclResult_t ncclGetVersion(int* version) {
+  const std::lock_guard lock(state().mutex);
+  *version = state().behaviour.version;
+  return ncclSuccess;
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   *id = {};
@@ -256,6 +273,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   std::unique_lock lock(state().mutex);
   ++state().calls[__func__];
   lock.unlock();
+  if (comm->launcher.joinable()) comm->launcher.join();
   synchronize_if_told();
   return release(comm);
 }

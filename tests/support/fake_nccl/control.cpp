@@ -15,6 +15,7 @@ void reset(const Behaviour& behaviour) {
   state().behaviour = behaviour;
   state().planned_result = ncclSuccess;
   state().group_fault = {};
+  state().late_group = 0;
   state().calls.clear();
 }
 
@@ -32,6 +33,11 @@ bool fault_is_pending() {
 void fail_next_group(ncclResult_t result, bool hangs) {
   const std::lock_guard lock(state().mutex);
   state().group_fault = {result, hangs};
+}
+
+void launch_late(std::size_t skipped) {
+  const std::lock_guard lock(state().mutex);
+  state().late_group = skipped + 1;
 }
 
 std::size_t calls_of(std::string_view function) {

@@ -25,6 +25,7 @@ struct Behaviour {
   bool disagreement_hangs = true;   ///< Or else the group ends at once, with spoilt outputs.
   bool abort_synchronizes = false;  ///< Abort and destroy wait for the device, to free memory.
   bool reports_lost_peers = false;  ///< Waiting for a rank that has left is an ncclRemoteError.
+  int version = NCCL_VERSION_CODE;
 };
 
 /// Everything below concerns this process. `reset` also clears the faults and the counts.
@@ -37,6 +38,10 @@ bool fault_is_pending();
 /// The next group to run sets its communicator's asynchronous error, and hangs or spoils its
 /// output.
 void fail_next_group(ncclResult_t result, bool hangs);
+
+/// NCCL launches a non-blocking group from a thread of its own. That of one group, after `skipped`
+/// others, is so slow that it launches only when an abort has begun, which then joins it.
+void launch_late(std::size_t skipped);
 
 std::size_t calls_of(std::string_view function);
 std::size_t live_communicators();

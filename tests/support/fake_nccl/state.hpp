@@ -21,6 +21,7 @@ struct State {
   std::size_t calls_to_skip = 0;
   ncclResult_t planned_result = ncclSuccess;
   GroupFault group_fault;
+  std::size_t late_group = 0;  ///< Counted from now, and from 1.
   std::map<std::string, std::size_t, std::less<>> calls;
   std::vector<std::string> misuses;
   std::atomic<std::size_t> live_communicators = 0;

@@ -121,6 +121,7 @@ class CudaAllocator {
     const std::size_t bytes = round_up(request.bytes, page_bytes());
     const std::size_t natural = bytes < huge_page_bytes ? page_bytes() : huge_page_bytes;
     const std::span pages(map_pages(bytes, std::max(request.alignment, natural)), bytes);
+    touch(pages);  // CUDA takes eight times as long over untouched ones.
     try {
       pin(pages, device);
     } catch (...) {

@@ -69,7 +69,8 @@ class MpiWorld {
 
   MpiWorld(MPI_Comm comm, double timeout_seconds) {
     if (!mpi_is_running()) {
-      fail(Errc::invalid_argument, "MpiComm: MPI is not running; call MPI_Init first");
+      fail(Errc::invalid_argument,
+           "MpiComm: MPI is not running; first call MPI_Init_thread with MPI_THREAD_FUNNELED");
     }
     int inter = 0;
     if (comm != MPI_COMM_NULL) check_mpi(MPI_Comm_test_inter(comm, &inter), "MPI_Comm_test_inter");

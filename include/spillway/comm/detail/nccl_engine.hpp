@@ -105,15 +105,11 @@ class NcclEngine {
     });
   }
 
+  /// An event would release the stream after a failure too, on to whatever the buffers hold. Only
+  /// the host can tell the two apart.
   void wait(CommTicket ticket, const CudaStream& other) {
     check_not_capturing(other);
-    if (is_done(ticket)) return;
-    guarded([&] {
-      const auto last = std::find_if(steps_.rbegin(), steps_.rend(),
-                                     [&](const Step& step) { return step.id == ticket.id; });
-      gpu_.wait(*last->event, other);
-      promised_id_ = std::max(promised_id_, ticket.id);
-    });
+    wait(ticket);
   }
 
   /// The notice takes the place of this rank's next header, so the others get it with theirs.
@@ -204,8 +200,10 @@ class NcclEngine {
     if (!round.packs.empty()) gpu_.enqueue([&] { on_host(round.packs, std::nullopt); }, stream_);
     gpu_.copy(round.upload, stream_);
     if (!round.calls.empty()) {
+      launching_ = true;
       link_.launch(round.calls, stream_.native());
       wait_until([&] { return link_.ready(); });
+      launching_ = false;
     }
     for (const CopyRequest& download : round.downloads) gpu_.copy(download, stream_);
     if (round.fold || !round.unpacks.empty()) {
@@ -295,6 +293,8 @@ class NcclEngine {
       host_closed_ = true;
     }
     link_.abort();
+    // The stream may look idle while NCCL's thread has yet to put a kernel on it.
+    if (launching_ && !link_.has_aborted(farewell_seconds)) return false;
     for (idle_.restart(); is_busy(); idle_.pause()) {
       if (!link_.owned() || idle_.exceeds(std::max(timeout_seconds_, farewell_seconds)))
         return false;
@@ -303,10 +303,8 @@ class NcclEngine {
     return true;
   }
 
-  /// Lets what a stream waits for finish, since nobody would hear that it had been cut short.
   bool shut_down() noexcept {
     try {
-      wait({promised_id_});
       progress();
       if (pending_.empty() && link_.owned()) {
         timeout_seconds_ = farewell();
@@ -340,7 +338,7 @@ class NcclEngine {
   std::deque<Pending> pending_;
   std::deque<Step> steps_;
   std::uint64_t done_id_ = 0;
-  std::uint64_t promised_id_ = 0;  ///< The last ticket that a user's stream waits for.
+  bool launching_ = false;
 
   std::mutex host_mutex_;
   bool host_closed_ = false;  ///< Host functions touch nothing any more.

@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdlib>
 #include <future>
 #include <span>
 #include <string_view>
@@ -16,6 +17,8 @@
 #include <spillway/comm/detail/nccl_waiting.hpp>
 #include <spillway/core/error.hpp>
 
+static_assert(NCCL_VERSION_CODE >= 22600, "spillway: NcclComm needs NCCL 2.26 or later");
+
 namespace spillway::detail {
 
 /// `ncclInProgress` is no failure: the outcome comes later, from ncclCommGetAsyncError.
@@ -24,6 +27,20 @@ inline void check_nccl(ncclResult_t result, std::string_view call) {
   const std::string_view reason = ncclGetLastError(nullptr);
   fail(Errc::communication, call, ": ", ncclGetErrorString(result), reason.empty() ? "" : ": ",
        reason);
+}
+
+inline void check_nccl_setup() {
+  int version = 0;
+  check_nccl(ncclGetVersion(&version), "ncclGetVersion");
+  if (version < 22600) {
+    fail(Errc::invalid_argument, "NcclComm: this is NCCL ", version / 10000, '.',
+         version / 100 % 100,
+         ", which can crash with two communicators on one thread; install 2.26 or later");
+  }
+  if (std::getenv("NCCL_COMM_ID") != nullptr) {
+    fail(Errc::invalid_argument, "NcclComm: NCCL_COMM_ID gives every communicator the same id, so ",
+         "their ranks would mix; unset it, and share an id or use bootstrap_nccl");
+  }
 }
 
 inline ncclDataType_t nccl_type(const DType& dtype) {
@@ -40,6 +57,7 @@ class NcclLink {
  public:
   /// On the current device. Usable once `ready`.
   NcclLink(const ncclUniqueId& id, Seat seat) : seat_(seat), owned_(true) {
+    check_nccl_setup();
     check_cuda(cudaGetDevice(&device_), "NcclComm: looking for a CUDA device");
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
@@ -51,6 +69,7 @@ class NcclLink {
 
   explicit NcclLink(ncclComm_t borrowed) : comm_(borrowed) {
     if (borrowed == nullptr) fail(Errc::invalid_argument, "NcclComm: the ncclComm_t is null");
+    check_nccl_setup();
     if (!ready()) {
       fail(Errc::invalid_argument, "NcclComm: the ncclComm_t is still busy; first poll ",
            "ncclCommGetAsyncError until it no longer gives ncclInProgress");
@@ -110,6 +129,12 @@ class NcclLink {
     if (!owned_ || comm_ == nullptr) return;
     released_ =
         release_aside(device_, [comm = std::exchange(comm_, nullptr)] { ncclCommAbort(comm); });
+  }
+  /// Whether an abort has ended within this time. Only then can NCCL's own thread launch no more.
+  bool has_aborted(double patience_seconds) const {
+    return comm_ == nullptr &&
+           (!released_.valid() || released_.wait_for(std::chrono::duration<double>(
+                                      patience_seconds)) == std::future_status::ready);
   }
 
  private:

@@ -51,6 +51,12 @@ inline void keep_from_children(std::span<std::byte> pages) {
   ::madvise(pages.data(), pages.size(), MADV_DONTFORK);
 }
 
+/// Makes pages resident without changing them, so others may be using them. Advice only.
+inline void touch(std::span<std::byte> pages) {
+  constexpr int populate_write = 23;  // MADV_POPULATE_WRITE, which older headers lack.
+  ::madvise(pages.data(), pages.size(), populate_write);
+}
+
 /// Owns one mapping of `bytes` zeros, which may be none.
 class Pages {
  public:

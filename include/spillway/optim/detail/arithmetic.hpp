@@ -1,5 +1,5 @@
 // The arithmetic of each rule, for one element. `apply` takes any type of number that has + - * /
-// and sqrt, and mixes with float.
+// and sqrt, and mixes with float. It is constexpr so that nvcc compiles it for the device too.
 #pragma once
 
 #include <algorithm>
@@ -64,8 +64,8 @@ class Kernel<AdamW> {
         unbias_root_(to_float(1 / sqrt(bias(rule.beta2, count)))) {}
 
   template <class Number>
-  [[gnu::always_inline]] void apply(Number& weight, Number& gradient, Number& mean,
-                                    Number& square) const {
+  [[gnu::always_inline]] constexpr void apply(Number& weight, Number& gradient, Number& mean,
+                                              Number& square) const {
     gradient = gradient * scale_;
     mean = mean + (gradient - mean) * mean_gain_;
     square = square * beta2_ + gradient * square_gain_ * gradient;
@@ -97,7 +97,7 @@ class Kernel<Sgd> {
   }
 
   static std::size_t states(const Sgd& rule) { return rule.momentum == 0 ? 0 : 1; }
-  std::size_t states() const { return states_; }
+  constexpr std::size_t states() const { return states_; }
 
   /// Only the first update differs from the rest.
   static std::uint64_t to_stored(std::uint64_t count, std::uint64_t) { return count == 0 ? 0 : 1; }
@@ -118,8 +118,8 @@ class Kernel<Sgd> {
         nesterov_(rule.nesterov) {}
 
   template <class Number>
-  [[gnu::always_inline]] void apply(Number& weight, Number& gradient, Number& velocity,
-                                    Number&) const {
+  [[gnu::always_inline]] constexpr void apply(Number& weight, Number& gradient, Number& velocity,
+                                              Number&) const {
     gradient = gradient * scale_;
     if (decays_) gradient = gradient + weight * penalty_;  // An infinite weight times 0 is NaN.
     velocity = continues_ ? velocity * momentum_ + gradient * gain_ : gradient;

@@ -1,13 +1,12 @@
 // One parameter of an optimizer: its count, its share of the norm, and its way through a step.
 #pragma once
 
-#include <mutex>
+#include <memory>
 #include <optional>
 
 #include <spillway/core/detail/checksum.hpp>
-#include <spillway/optim/detail/kernels.hpp>
 #include <spillway/optim/detail/parameter_tensors.hpp>
-#include <spillway/optim/detail/workers.hpp>
+#include <spillway/optim/detail/runners.hpp>
 #include <spillway/store/lease.hpp>
 
 namespace spillway::detail {
@@ -16,13 +15,15 @@ namespace spillway::detail {
 template <class Store, class Rule>
 class Parameter {
  public:
-  Parameter(Store& store, const TensorInfo& info, const ParameterOptions& options)
+  Parameter(Store& store, Runner<Store>& runner, const TensorInfo& info,
+            const ParameterOptions& options)
       : name(info.name),
         key(checksum(name)),
         group(options.group),
         replica(options.replica),
         empty(info.shape.elements() == 0),
-        store_(store) {}
+        store_(store),
+        runner_(runner) {}
 
   std::string name;
   std::uint64_t key;  ///< The same on every rank.
@@ -44,34 +45,26 @@ class Parameter {
   bool is_measured() const { return measured_at_ == store_.write_count(tensors.whole.gradient); }
   void drop_gradient() { store_.discard(store_.local(tensors.whole.gradient)); }
 
-  /// Of this rank's part. `reading(tile)` is called as each tile is leased.
+  /// Starts to take `squares`. `reading(tile)` is called as each tile is leased.
   template <class Reading>
-  const SquareSum& squares(Workers& workers, Reading reading) {
-    if (is_measured()) return squares_;
+  void measure(Reading reading) {
+    if (is_measured()) return;
     const std::uint64_t writes = store_.write_count(tensors.whole.gradient);
     const std::size_t tiles = gradient_is_written() ? tensors.tiles.size() : 0;
-    const std::size_t size = tensors.group_elements;
-    SquareSum total;
-    std::mutex total_mutex;
+    auto total = std::make_shared<SquareSum>();
     for (std::size_t at = 0; at < tiles; ++at) {
-      const auto lease = store_.read(tensors.tiles[at].gradient, own_access());
+      const auto lease = store_.read(tensors.tiles[at].gradient, runner_.access());
       reading(at);
       const ConstTensorView view = lease.view();
-      const FloatArray<const std::byte> values{view.data(), view.dtype()};
-      workers.run(static_cast<std::size_t>(view.shape().elements()), round_up(piece_elements, size),
-                  [&](std::size_t first, std::size_t end) {
-                    const FloatMode mode;
-                    SquareSum part;
-                    for (; first < end; first += size) {
-                      part.add_group(values, first, std::min(size, end - first));
-                    }
-                    const std::lock_guard lock(total_mutex);
-                    total.merge(part);
-                  });
+      runner_.add_squares({view.data(), view.dtype()},
+                          static_cast<std::size_t>(view.shape().elements()), tensors.group_elements,
+                          total);
     }
     measured_at_ = writes;
-    return squares_ = total;
+    squares_ = std::move(total);
   }
+  /// Of this rank's part, once the runner has been waited for.
+  const SquareSum& squares() const { return *squares_; }
 
   // Before a step --------------------------------------------------------------------------------
 
@@ -91,9 +84,8 @@ class Parameter {
 
   /// Takes an update's leases and changes nothing, which makes the store find room for the result.
   void rehearse(std::size_t states) {
-    for (const Tile& tile : tensors.tiles) {
-      lease(tile, states, true, {.record = false, .host = true}, [] {});
-    }
+    const Access access{.record = false, .host = true};
+    for (const Tile& tile : tensors.tiles) lease(tile, states, true, {access, access}, [] {});
   }
 
   // In a step ------------------------------------------------------------------------------------
@@ -113,19 +105,19 @@ class Parameter {
     if (has_gradient || count_to_store_ != stored_count_) set_waiting(true);
   }
 
-  /// After an exception it goes on from where it stopped. `updating(tile)` is as for `squares`.
+  /// After an exception it goes on from where it stopped. `updating(tile)` is as for `measure`.
   template <class Updating>
-  void update(Workers& workers, Updating updating) {
+  void update(Updating updating) {
     if (has_gradient) {
       const bool refresh =
           !master_is_set_ || weight_writes_ != store_.write_count(tensors.whole.weights);
       for (; dropped_tiles_ < tensors.tiles.size(); ++dropped_tiles_) {
         const Tile& tile = tensors.tiles[dropped_tiles_];
         if (updated_tiles_ == dropped_tiles_) {
-          update_tile(workers, tile, refresh, [&] { updating(updated_tiles_); });
+          update_tile(tile, refresh, [&] { updating(updated_tiles_); });
           ++updated_tiles_;
         }
-        store_.discard(tile.gradient, own_access());
+        store_.discard(tile.gradient, runner_.access());
       }
       weight_writes_ = store_.write_count(tensors.whole.weights);
       master_is_set_ = true;
@@ -136,14 +128,15 @@ class Parameter {
   }
 
   void prefetch_gradient(std::size_t at) {
-    store_.prefetch(tensors.tiles[at].gradient, own_access());
+    store_.prefetch(tensors.tiles[at].gradient, runner_.access());
   }
   void prefetch(std::size_t at) {
     const Tile& tile = tensors.tiles[at];
     prefetch_gradient(at);
-    store_.prefetch(tile.has_master() ? tile.master : tile.weights, own_access());
+    tile.has_master() ? store_.prefetch(tile.master, runner_.state_access())
+                      : store_.prefetch(tile.weights, runner_.access());
     for (std::size_t i = 0; i < kernel_->states(); ++i)
-      store_.prefetch(tile.states[i], own_access());
+      store_.prefetch(tile.states[i], runner_.state_access());
   }
 
   // After a load ---------------------------------------------------------------------------------
@@ -177,14 +170,14 @@ class Parameter {
  private:
   using Access = typename Store::Access;
 
-  /// What a thread takes at a time: some tens of microseconds of work.
-  static constexpr std::size_t piece_elements = std::size_t{1} << 15;
   static constexpr std::uint64_t digit_limit = 1 << 24;
 
-  /// The kernels run on the host, wherever the engine computes.
-  static Access own_access(bool record = true) {
-    return {.record = record, .host = true, .pending = true};
-  }
+  static Access on_host() { return {.record = false, .host = true, .pending = true}; }
+
+  struct Accesses {
+    Access shared;  ///< For what the engine uses too.
+    Access state;
+  };
 
   struct Leases {
     ReadLease gradient{};
@@ -195,25 +188,29 @@ class Parameter {
 
   /// The lease that may lose contents comes last, so a failure changes nothing.
   template <class Fetched>
-  Leases lease(const Tile& tile, std::size_t states, bool read_halves, const Access& access,
+  Leases lease(const Tile& tile, std::size_t states, bool read_halves, const Accesses& access,
                Fetched fetched) {
     Leases leases;
-    leases.gradient = store_.read(tile.gradient, access);
-    leases.weights = store_.update(tile.has_master() ? tile.master : tile.weights, access);
+    leases.gradient = store_.read(tile.gradient, access.shared);
+    leases.weights = tile.has_master() ? store_.update(tile.master, access.state)
+                                       : store_.update(tile.weights, access.shared);
     for (std::size_t i = 0; i < states; ++i)
-      leases.states[i] = store_.update(tile.states[i], access);
+      leases.states[i] = store_.update(tile.states[i], access.state);
     fetched();
     if (tile.has_master()) {
-      leases.halves = read_halves ? store_.update(tile.weights, access)
-                                  : store_.overwrite(tile.weights, access);
+      leases.halves = read_halves ? store_.update(tile.weights, access.shared)
+                                  : store_.overwrite(tile.weights, access.shared);
     }
     return leases;
   }
 
   template <class Fetched>
-  void update_tile(Workers& workers, const Tile& tile, bool refresh, Fetched fetched) {
-    const Leases leases = lease(tile, kernel_->states(), refresh, own_access(), fetched);
-    const auto floats = [](const WriteLease& of) { return of.view().as<float>().data(); };
+  void update_tile(const Tile& tile, bool refresh, Fetched fetched) {
+    const Leases leases = lease(tile, kernel_->states(), refresh,
+                                {runner_.access(), runner_.state_access()}, fetched);
+    const auto floats = [](const WriteLease& of) {
+      return reinterpret_cast<float*>(of.view().data());
+    };
     TileMemory memory{.weights = floats(leases.weights),
                       .gradients = {leases.gradient.view().data(), leases.gradient.view().dtype()}};
     for (std::size_t i = 0; i < kernel_->states(); ++i) memory.states[i] = floats(leases.states[i]);
@@ -221,9 +218,7 @@ class Parameter {
       memory.halves = {leases.halves.view().data(), leases.halves.view().dtype()};
       memory.refresh_master = refresh;
     }
-    workers.run(
-        leases.weights.bytes().size() / sizeof(float), piece_elements,
-        [&](std::size_t first, std::size_t end) { update_elements(*kernel_, memory, first, end); });
+    runner_.update(*kernel_, memory, leases.weights.view().size_bytes() / sizeof(float));
   }
 
   void set_waiting(bool waits) {
@@ -235,7 +230,7 @@ class Parameter {
 
   void store_count(std::uint64_t value) {
     if (value != stored_count_) {
-      const auto lease = store_.overwrite(tensors.count, own_access(false));
+      const auto lease = store_.overwrite(tensors.count, on_host());
       std::uint64_t rest = value;
       for (float& digit : lease.view().template as<float>()) {
         digit = static_cast<float>(std::exchange(rest, rest / digit_limit) % digit_limit);
@@ -247,7 +242,7 @@ class Parameter {
 
   std::uint64_t load_count() {
     if (store_.is_zero(tensors.count)) return 0;
-    const auto lease = store_.read(tensors.count, own_access(false));
+    const auto lease = store_.read(tensors.count, on_host());
     std::uint64_t value = 0, unit = 1;
     for (const double digit : lease.view().template as<float>()) {
       const bool valid = is_finite(digit) && digit >= 0 && digit < double{digit_limit};
@@ -261,7 +256,7 @@ class Parameter {
   bool holds_zeros(Member member) {
     return std::all_of(tensors.tiles.begin(), tensors.tiles.end(), [&](const Tile& tile) {
       if (store_.is_zero(member(tile))) return true;
-      const auto lease = store_.read(member(tile), own_access(false));
+      const auto lease = store_.read(member(tile), on_host());
       const std::span<const std::byte> bytes = lease.bytes();
       return bytes[0] == std::byte{0} &&
              std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0;
@@ -269,10 +264,11 @@ class Parameter {
   }
 
   Store& store_;
+  Runner<Store>& runner_;
   std::uint64_t count_ = 0;  ///< Updates of its state, with one that has begun.
   std::uint64_t stored_count_ = 0;
   std::uint64_t count_to_store_ = 0;
-  SquareSum squares_;
+  std::shared_ptr<const SquareSum> squares_;
   bool master_is_set_ = false;
   std::optional<std::size_t> written_states_;
 

@@ -7,7 +7,7 @@
 
 #include <spillway/optim/detail/arithmetic.hpp>
 #include <spillway/optim/detail/roles.hpp>
-#include <spillway/optim/detail/square_sum.hpp>
+#include <spillway/optim/detail/runners.hpp>
 #include <spillway/optim/options.hpp>
 #include <spillway/optim/tiling.hpp>
 
@@ -72,6 +72,10 @@ class ParameterTensors {
 
   /// What the leases of its largest tile take of the budget.
   std::size_t lease_bytes(std::size_t states) const { return base_bytes_ + states * state_bytes_; }
+  std::size_t device_bytes(std::size_t states, bool with_state) const {
+    const std::size_t arrays = states + (whole.has_master() ? 1 : 0);
+    return device_base_bytes_ + (with_state ? arrays * device_state_bytes_ : 0);
+  }
 
   Tile whole;
   TensorId count{};
@@ -104,9 +108,13 @@ class ParameterTensors {
   /// size.
   void cut(Store& store, const Shape& shape, std::int64_t rows, std::size_t tile_bytes) {
     constexpr std::size_t padding = 8_KiB;
-    const std::size_t usual = default_tile_bytes(store.budget_bytes());
-    const std::size_t share = (store.budget_bytes() - store.reserved_bytes()) /
-                              (state_count + (whole.has_master() ? 3 : 2));
+    std::size_t usual = default_tile_bytes(store.budget_bytes());
+    std::size_t room = store.budget_bytes() - store.reserved_bytes();
+    if constexpr (runs_on_device<Store>) {
+      room = std::min(room, store.device_budget_bytes());
+      usual = std::min<std::size_t>(room / 32, 64_MiB);
+    }
+    const std::size_t share = room / (state_count + (whole.has_master() ? 3 : 2));
     const std::size_t most = std::max(usual + padding, share) - padding;
     if (rows == 0) rows = rows_in(tile_bytes != 0 ? tile_bytes : usual, DType::f32, shape);
     rows = std::clamp<std::int64_t>(shape.rank() == 0 ? 1 : shape[0], 1, rows);
@@ -143,11 +151,18 @@ class ParameterTensors {
       tile.for_each(0, [&](TensorId id) { bytes += store.footprint(id, {.host = true}); });
       base_bytes_ = std::max(base_bytes_, bytes);
       state_bytes_ = std::max(state_bytes_, store.footprint(tile.states[0], {.host = true}));
+      if constexpr (runs_on_device<Store>) {
+        device_base_bytes_ = std::max(
+            device_base_bytes_, store.footprint(tile.weights) + store.footprint(tile.gradient));
+        device_state_bytes_ = std::max(device_state_bytes_, store.footprint(tile.states[0]));
+      }
     }
   }
 
   std::size_t base_bytes_ = 0;
   std::size_t state_bytes_ = 0;
+  std::size_t device_base_bytes_ = 0;
+  std::size_t device_state_bytes_ = 0;
 };
 
 }  // namespace spillway::detail

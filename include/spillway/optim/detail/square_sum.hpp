@@ -33,6 +33,21 @@ class SquareSum {
     }
   }
 
+  /// Takes the sum of one stretch.
+  void add(double sum) {
+    if (!is_finite(sum)) not_finite_ += sum;
+    if (!is_finite(sum) || sum == 0) return;
+    const auto bits = std::bit_cast<std::uint64_t>(sum);
+    constexpr std::uint64_t leading_one = std::uint64_t{1} << 52;
+    const std::uint64_t mantissa = bits % leading_one + leading_one;
+    const std::uint64_t place = (bits >> 52) - (1023 + least_exponent);
+    const std::uint64_t shift = place % digit_bits;
+    const std::uint64_t upper = mantissa >> (digit_bits - shift);
+    digits_[place / digit_bits] += (mantissa << shift) & digit_mask;
+    digits_[place / digit_bits + 1] += upper & digit_mask;
+    digits_[place / digit_bits + 2] += upper >> digit_bits;
+  }
+
   void merge(const SquareSum& other) {
     merge_non_finite(other);
     std::uint64_t carry = 0;
@@ -71,7 +86,8 @@ class SquareSum {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
   }
 
-  /// A float's square is exact in a double, so a fused multiply-add changes nothing.
+  /// A float's square is exact in a double, so a fused multiply-add changes nothing. SumSquares
+  /// has the same order, for a device.
   static double sum_squares(const float* values, std::size_t count) {
     double total = 0;
     run_widest([values, count, &total]<class Lanes>(Lanes) {
@@ -81,7 +97,9 @@ class SquareSum {
       std::size_t at = 0;
       for (; at + run <= count; at += run) {
         fetch_ahead_of(values + at);
+#ifndef __CUDACC__
 #pragma GCC unroll 8
+#endif
         for (std::size_t i = 0; i < run / width; ++i) {
           Doubles wide;
           Lanes::widen(wide, values + at + i * width);
@@ -101,20 +119,6 @@ class SquareSum {
       total = sum.value;
     });
     return total;
-  }
-
-  void add(double sum) {
-    if (!is_finite(sum)) not_finite_ += sum;
-    if (!is_finite(sum) || sum == 0) return;
-    const auto bits = std::bit_cast<std::uint64_t>(sum);
-    constexpr std::uint64_t leading_one = std::uint64_t{1} << 52;
-    const std::uint64_t mantissa = bits % leading_one + leading_one;
-    const std::uint64_t place = (bits >> 52) - (1023 + least_exponent);
-    const std::uint64_t shift = place % digit_bits;
-    const std::uint64_t upper = mantissa >> (digit_bits - shift);
-    digits_[place / digit_bits] += (mantissa << shift) & digit_mask;
-    digits_[place / digit_bits + 1] += upper & digit_mask;
-    digits_[place / digit_bits + 2] += upper >> digit_bits;
   }
 
   /// A fixed-point number, lowest digit first. Carries wait in the upper halves until a merge.

@@ -12,7 +12,7 @@ template <class Store, class Rule>
 class Sweep {
  public:
   Sweep(Store& store, const OptimizerOptions& options)
-      : store_(store), options_(options), workers_(options.threads) {}
+      : store_(store), options_(options), runner_(store, options) {}
   Sweep(const Sweep&) = delete;
   Sweep& operator=(const Sweep&) = delete;
   /// Between steps it does not touch the store.
@@ -26,7 +26,7 @@ class Sweep {
   TensorId add(TensorId weights, const ParameterOptions& options, std::uint64_t steps) {
     const TensorInfo info = store_.info(weights);
     check_addable(weights, info, options);
-    Parameter<Store, Rule>& added = parameters_.emplace_back(store_, info, options);
+    Parameter<Store, Rule>& added = parameters_.emplace_back(store_, runner_, info, options);
     try {
       added.tensors.create(store_, weights, options, options_.tile_bytes, owner_);
       added.join(steps);
@@ -87,8 +87,8 @@ class Sweep {
   }
 
   /// With `onwards`, its hints reach into the parameters that follow.
-  const SquareSum& squares(std::size_t index, bool onwards) {
-    return parameters_[index].squares(workers_, [&](std::size_t tile) {
+  void measure(std::size_t index, bool onwards) {
+    parameters_[index].measure([&](std::size_t tile) {
       look_ahead(index, tile, onwards ? parameters_.size() : index + 1, [](auto& next, auto at) {
         if (!next.is_measured() && next.gradient_is_written()) next.prefetch_gradient(at);
       });
@@ -97,9 +97,11 @@ class Sweep {
 
   /// This rank's share of the norm. Names the first gradient that is not finite.
   SquareSum squares(std::string& non_finite) {
+    for (std::size_t i = 0; i < parameters_.size(); ++i) measure(i, true);
+    runner_.wait();
     SquareSum total;
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
-      const SquareSum& own = squares(i, true);
+      const SquareSum& own = parameters_[i].squares();
       parameters_[i].replica ? total.merge_non_finite(own) : total.merge(own);
       if (!own.finite() && non_finite.empty()) non_finite = parameters_[i].name;
     }
@@ -123,6 +125,7 @@ class Sweep {
       static_cast<void>(store_.is_pending(parameter.tensors.count));  // Throws if it is erased.
       if (!parameter.has_gradient) continue;
       if (const TensorId id = parameter.leased(); at_once) refuse_if_leased(id, "step");
+      if constexpr (runs_on_device<Store>) check_device_room(parameter, rules, at_once);
       const std::size_t bytes = parameter.tensors.lease_bytes(states_of(parameter, rules));
       if (bytes <= room) continue;
       fail(Errc::over_budget, "step: a tile of '", parameter.name, "' and its state needs ",
@@ -176,7 +179,7 @@ class Sweep {
     Parameter<Store, Rule>& parameter = parameters_[index];
     if (!parameter.waits()) return;
     if (parameter.has_gradient) refuse_if_leased(parameter.leased(), "update");
-    parameter.update(workers_, [&](std::size_t tile) {
+    parameter.update([&](std::size_t tile) {
       look_ahead(index, tile, parameters_.size(), [](auto& next, std::size_t at) {
         if (next.waits_at(at)) next.prefetch(at);
       });
@@ -203,6 +206,19 @@ class Sweep {
   static std::size_t states_of(const Parameter<Store, Rule>& parameter,
                                const std::vector<Rule>& rules) {
     return Kernel<Rule>::states(rules[parameter.group]);
+  }
+
+  void check_device_room(const Parameter<Store, Rule>& parameter, const std::vector<Rule>& rules,
+                         bool at_once) const {
+    const std::size_t budget = store_.device_budget_bytes();
+    const std::size_t room = at_once ? store_.device_leasable_bytes() : budget;
+    const std::size_t bytes =
+        parameter.tensors.device_bytes(states_of(parameter, rules), !options_.state_on_host);
+    if (bytes <= room) return;
+    fail(Errc::over_budget, "step: a tile of '", parameter.name, "' needs ", format_bytes(bytes),
+         " on the device, but the device_budget leaves ", format_bytes(room),
+         ". A device_budget of ", budget - room + bytes,
+         " bytes would do, as would smaller tiles, or holding fewer leases");
   }
 
   void check_addable(TensorId weights, const TensorInfo& info, const ParameterOptions& options) {
@@ -243,7 +259,7 @@ class Sweep {
 
   Store& store_;
   OptimizerOptions options_;
-  Workers workers_;
+  Runner<Store> runner_;
   /// Its end tells the store that another optimizer may replace this one's tensors.
   std::shared_ptr<const void> owner_ = std::make_shared<char>();
   std::deque<Parameter<Store, Rule>> parameters_;

@@ -3,9 +3,11 @@
 #include <condition_variable>
 #include <thread>
 
+#include <spillway/accel/detail/kernel_jobs.hpp>
 #include <spillway/store/detail/device/block_fitter.hpp>
 #include <spillway/store/detail/device/device_staging.hpp>
 #include <spillway/store/detail/device/device_transfers.hpp>
+#include <spillway/store/detail/device/lease_streams.hpp>
 #include <spillway/store/detail/device/op_timer.hpp>
 
 namespace spillway::detail {
@@ -24,6 +26,7 @@ class DeviceStore : public HostStore {
   using Stream = typename Acc::Stream;
   using Access = AccessOptions<Stream>;
   static constexpr bool is_discrete = true;
+  static constexpr bool runs_kernels = RunsKernels<Acc>;
 
   DeviceStore(const StoreOptions& options, TransferQueue& queue, const Acc& acc)
       : HostStore(options, queue, Budget::Kind::host_under_device),
@@ -36,6 +39,7 @@ class DeviceStore : public HostStore {
 
   void close() noexcept {
     stop_thread();
+    with_catalog([&](auto&) { release_held(); });
     HostStore::close();
   }
 
@@ -43,6 +47,13 @@ class DeviceStore : public HostStore {
   Device device() const { return device_tag_; }
 
   // Tensors -----------------------------------------------------------------------------------
+
+  template <class Use>
+  auto with_range(TensorId id, const char* operation, Use use) {
+    const Lock lock(mutex_);
+    release_held();
+    return use(catalog_.get(id, operation));
+  }
 
   std::size_t block_size(const Range& range, const Access& access) const {
     return access.host ? HostStore::block_size(range, access)
@@ -99,21 +110,18 @@ class DeviceStore : public HostStore {
 
   Hold acquire(TensorId id, Mode mode, const Access& access) {
     Call call(*this);
-    const Range range = catalog_.get(id, name_of(mode));
-    time_host_work(host_.steps.current(), access.host);
-    return access.host ? acquire_on_host(range, mode, access, call)
-                       : acquire_on_device(range, mode, access, call);
+    return acquire(catalog_.get(id, name_of(mode)), mode, access, call);
+  }
+  Hold acquire_total(TensorId id, const Access& access) {
+    Call call(*this);
+    const Range range = catalog_.get(id, "accumulate");
+    return acquire(range, mode_to_add(range), access, call);
   }
 
   void release(const Hold& hold, bool abandoned) noexcept {
     Lock lock(mutex_);
-    Tensor& tensor = *hold.block->tensor;
-    if (abandoned || tensor.lease_copy) {
-      lose(hold);
-      device_.forget(tensor, hold.block->range);
-    }
-    hold.block->side == Side::host ? host_.release(hold) : release_on_device(hold);
-    if (tensor.lease_copy) catalog_.erase(tensor);
+    if (hold.device == device_tag_ && streams_.hold_if_capturing(hold, abandoned)) return;
+    end_lease(hold, abandoned);
     device_.keep_shrinking();
     device_.sweep();
     HostStore::finish_call(lock);
@@ -121,7 +129,7 @@ class DeviceStore : public HostStore {
 
   Hold copy(const Hold& hold) {
     Access access{.record = false, .host = hold.block->side == Side::host};
-    if (!access.host) access.stream = with_catalog([&](auto&) { return streams_[hold.stream]; });
+    if (!access.host) access.stream = with_catalog([&](auto&) { return streams_.of(hold); });
     const Hold made =
         copy_target(hold, [&](TensorId id) { return acquire(id, Mode::overwrite, access); });
     try {
@@ -197,10 +205,41 @@ class DeviceStore : public HostStore {
     device_.set_budget(bytes, call);
   }
 
-  /// Adds a term in device memory to host memory.
-  void add_from_device(const TensorView& total, const DType& dtype, const std::byte* term,
-                       const Stream& stream) {
-    staging_.add(total, dtype, term, stream);
+  /// Queues the adding of a term in device memory to a lease that was taken with `access`.
+  void queue_add(const TensorView& total, const DType& dtype, const std::byte* term, bool first,
+                 const Access& access) {
+    auto* const values = const_cast<std::byte*>(term);
+    const std::span sums(total.data(), total.size_bytes());
+    const bool copies = first && dtype == total.dtype();
+    if (access.host) {
+      if (!copies) return staging_.add(total, dtype, term, first, access.stream);
+      while_pinned({{sums}}, [&] { copies_.copy_pinned(sums, values, true, access.stream); });
+    } else if constexpr (runs_kernels) {
+      if (copies) return acc_.copy({sums.data(), term, sums.size()}, access.stream);
+      const std::int64_t count = total.shape().elements();
+      acc_.launch(AddTerm{FloatFormat(total.dtype()), FloatFormat(dtype), first},
+                  static_cast<std::size_t>(count),
+                  {{{sums.data(), sums.size(), true}, {values, dtype.bytes(count)}}},
+                  access.stream);
+    }
+  }
+  bool device_has_room(std::size_t bytes) {
+    const Lock lock(mutex_);
+    const auto footprint = [&](std::size_t size) { return device_pool_.shapes().footprint(size); };
+    return device_.budget.fits(2 * footprint(round_up(bytes, device_alignment)));
+  }
+
+  /// Calls `queue()` while the memory of some host leases is pinned. What it queues has run before
+  /// that memory is unpinned.
+  template <class Queue>
+  void while_pinned(std::span<const std::span<std::byte>> memory, Queue queue) {
+    Call call(*this);
+    call.wait([] { return "pinning"; },
+              [&] {
+                return std::all_of(memory.begin(), memory.end(),
+                                   [&](auto one) { return copies_.pinned().pin(one); });
+              });
+    queue();
   }
 
   void reserve(std::size_t bytes) {
@@ -326,10 +365,17 @@ class DeviceStore : public HostStore {
 
   // For StoreCall -----------------------------------------------------------------------------
 
+  struct Events {
+    std::uint64_t drive;
+    std::uint64_t pinnings;
+  };
+  Events events() { return {HostStore::events(), copies_.pinned().progress().first}; }
+
   /// Takes in what has ended, and starts what that allows. Returns whether anything changed. A
   /// failure is left to the calls that wait, which meet it again if it lasts.
   bool advance() noexcept {
     if (closed_) return false;
+    release_held();
     const std::size_t used = pool_.used_bytes();
     bool changed = host_.collect();
     device_failing_ = true;
@@ -354,14 +400,16 @@ class DeviceStore : public HostStore {
 
   /// Lets go of the lock until something may have ended.
   template <class What>
-  void block(Lock& lock, What what, std::uint64_t seen) {
+  void block(Lock& lock, What what, Events seen) {
     fences_.recover();
+    const auto [pinnings, pinning] = copies_.pinned().progress();
+    if (pinnings != seen.pinnings) return;
     const bool drive = disk_.running();
-    const auto copy = copies_.busy() && !drive ? copies_.next_end() : nullptr;
-    const bool only_drive = drive && !copies_.busy();
+    const auto copy = copies_.busy() && !drive && !pinning ? copies_.next_end() : nullptr;
+    const bool only_drive = drive && !copies_.busy() && !pinning;
     const bool failing = device_failing_;
     stall(lock, what, [&] {
-      if (only_drive) return queue_.wait_past(seen);
+      if (only_drive) return queue_.wait_past(seen.drive);
       if (!copy) return std::this_thread::sleep_for(poll_interval);
       acc_.synchronize(copy->event);
     });
@@ -400,8 +448,9 @@ class DeviceStore : public HostStore {
     try_to_bring_down(tensor, ranges, call);
     copies_.settle_host(tensor);
     for (std::byte* next = to; const Extent range : ranges) {
-      for (const auto& [piece, block] : Transfers::changes_in(tensor, range)) {
-        if (block != nullptr) copies_.copy_out(*block, piece, next + (piece.offset - range.offset));
+      for (const auto& piece : Transfers::changes_in(tensor, range)) {
+        if (piece.block == nullptr) continue;
+        copies_.copy_out(*piece.block, piece.range, next + (piece.range.offset - range.offset));
       }
       next += range.bytes;
     }
@@ -430,7 +479,8 @@ class DeviceStore : public HostStore {
       return piece.changed != nullptr && piece.changed->side == Side::device;
     };
     if (!range.tensor->contents.any_of(range.bytes(), on_device)) return clean;
-    for (const auto& [piece, block] : Transfers::changes_in(*range.tensor, range.bytes())) {
+    for (const auto& piece : Transfers::changes_in(*range.tensor, range.bytes())) {
+      Block* const block = piece.block;
       if (block == nullptr) continue;
       if (!(tried && block->failed(Direction::write))) device_.write_back(*block);
       if (tried && block->failed(Direction::write) && block->transfers == 0)
@@ -440,26 +490,49 @@ class DeviceStore : public HostStore {
     return clean;
   }
 
-  /// Whether a queued chunk stands in the way of `mode` on the host.
-  static bool has_chunks(const Range& range, Mode mode) {
+  /// Whether a queued chunk stands in the way of `mode` on the host. It is then due.
+  bool has_chunks(const Range& range, Mode mode) {
     bool found = false;
-    range.tensor->for_each_overlap(Side::device, range.bytes(), [&](const Block& other) {
-      found |= other.transfers != 0 && (mode != Mode::read || !other.loading());
+    range.tensor->for_each_overlap(Side::device, range.bytes(), [&](Block& other) {
+      if (other.transfers == 0 || (mode == Mode::read && other.loading())) return;
+      transfers_.hasten(other);
+      found = true;
     });
     return found;
   }
 
+  Hold acquire(const Range& range, Mode mode, const Access& access, Call& call) {
+    const bool at_once = access.host && !access.queued;
+    time_host_work(host_.steps.current(), at_once);
+    if (at_once) return acquire_on_host(range, mode, access, call);
+    if (is_capturing(acc_, access.stream))
+      fail_capturing(concat(name_of(mode), " '", range.label(), '\''));
+    Hold hold = access.host ? acquire_on_host(range, mode, access, call)
+                            : acquire_on_device(range, mode, access, call);
+    hold.device = device_tag_;
+    streams_.add(hold, access.stream);
+    return hold;
+  }
+
   Hold acquire_on_host(const Range& range, Mode mode, const Access& access, Call& call) {
     const Hold hold = host_.acquire(range, mode, access, [&](const Hold& leased) {
+      Block& block = *leased.block;
       bool tried = false;
       const auto current = [&] {
         return (mode == Mode::overwrite || bring_down(range, std::exchange(tried, true))) &&
                !has_chunks(range, mode);
       };
+      const auto only_copies_left = [&] {
+        return block.placed() && block.transfers == 0 && block.lent == 0 &&
+               (block.current() || mode == Mode::overwrite);
+      };
       do {  // Other threads may queue chunks meanwhile.
         call.wait([&] { return range.label(); }, current);
-        host_.make_ready(*leased.block, mode, call);
+        if (!access.queued || !only_copies_left()) host_.make_ready(block, mode, call);
       } while (!current());
+      if (!access.queued) return;
+      copies_.follow_copies(block, mode != Mode::read, access.stream, StreamRole::engine);
+      streams_.prepare();
     });
     if (mode == Mode::read) return hold;
     range.tensor->for_each_overlap(Side::device, range.bytes(),
@@ -469,10 +542,8 @@ class DeviceStore : public HostStore {
   }
 
   Hold acquire_on_device(const Range& range, Mode mode, const Access& access, Call& call) {
-    if (is_capturing(acc_, access.stream))
-      fail_capturing(concat(name_of(mode), " '", range.label(), '\''));
     bool takes_over = false;
-    Hold hold = device_.acquire(range, mode, access, [&](const Hold& leased) {
+    const Hold hold = device_.acquire(range, mode, access, [&](const Hold& leased) {
       Block& block = *leased.block;
       const std::uint32_t op = leased.mark ? leased.mark.recorder->current_op() : 0;
       const auto timer = [&] { return leased.mark ? timer_of(device_.steps.current()) : nullptr; };
@@ -482,23 +553,43 @@ class DeviceStore : public HostStore {
       if (timer() != nullptr) timer()->resume(access.stream, op);
       if (leased.mark) add_device_seconds(op);
       takes_over = mode != Mode::read && block.changed_bytes != block.range.bytes;
-      if (!free_streams_.empty()) return;
-      free_streams_.reserve(2 * (streams_.size() + 1));  // So that a release allocates nothing.
-      streams_.emplace_back();
-      free_streams_.push_back(static_cast<std::uint32_t>(streams_.size() - 1));
+      streams_.prepare();
     });
     if (takes_over) host_.forget(*range.tensor, range.bytes());
     if (mode != Mode::read && range.tensor->growth) host_.outdate(*range.tensor, range.bytes());
-    hold.device = device_tag_;
-    hold.stream = free_streams_.back();
-    free_streams_.pop_back();
-    streams_[hold.stream] = access.stream;
     return hold;
   }
 
-  void release_on_device(const Hold& hold) noexcept {
-    const Stream stream = std::exchange(streams_[hold.stream], Stream{});
-    free_streams_.push_back(hold.stream);
+  void release_held() noexcept {
+    streams_.release_held([&](const Hold& hold, bool abandoned) { end_lease(hold, abandoned); });
+  }
+
+  void end_lease(const Hold& hold, bool abandoned) noexcept {
+    Tensor& tensor = *hold.block->tensor;
+    if (abandoned || tensor.lease_copy) {
+      lose(hold);
+      device_.forget(tensor, hold.block->range);
+    }
+    if (hold.block->side == Side::device) {
+      release_on_device(hold, streams_.remove(hold));
+    } else {
+      if (hold.device == device_tag_) {
+        copies_.end_engine_use(*hold.block, hold.mode != Mode::read, streams_.remove(hold));
+      }
+      host_.release(hold);
+    }
+    if (tensor.lease_copy) catalog_.erase(tensor);
+  }
+
+  /// A model that fits the device is not kept on the host too, until it turns out to be read again.
+  bool passes_through(std::uint64_t bytes) {
+    if (attached_bytes_ > device_.budget.tensor_bytes()) return false;
+    if (passed_bytes_ + bytes > ever_attached_bytes_) return false;
+    passed_bytes_ += bytes;
+    return true;
+  }
+
+  void release_on_device(const Hold& hold, const Stream& stream) noexcept {
     OpTimer<Acc>* const timer =
         hold.mark ? timer_of(device_.steps.recording_with(hold.mark)) : nullptr;
     if (timer != nullptr) timer->note_release(stream);
@@ -577,11 +668,12 @@ class DeviceStore : public HostStore {
   DevicePool<Acc> device_pool_;
   DeviceStaging<Acc> staging_{acc_, host_.budget.chunk_bytes()};
   CopyStreams<Acc> copies_{acc_, fences_, order_, device_stats_, host_};
-  Transfers transfers_{copies_, device_stats_, host_};
+  Transfers transfers_{copies_, device_stats_, host_,
+                       [this](std::uint64_t bytes) { return passes_through(bytes); }};
   PlannedTier<DevicePool<Acc>, Transfers> device_;
 
-  std::vector<Stream> streams_;  ///< Of the device leases.
-  std::vector<std::uint32_t> free_streams_;
+  LeaseStreams<Acc> streams_{acc_};
+  std::uint64_t passed_bytes_ = 0;
   bool device_failing_ = false;  ///< It could not say whether a copy has run.
   bool stopping_ = false;
   std::condition_variable wake_;

@@ -27,11 +27,9 @@ class Fences {
   explicit Fences(const Acc& acc) : acc_(acc) {}
 
   /// The end of what is queued on `stream`. Releases need this, so it never fails: where the device
-  /// refuses the event, the next question about any fence waits for the whole device instead. So
-  /// it does if the stream is capturing, since a captured event could never be asked after.
+  /// refuses the event, the next question about any fence waits for the whole device instead.
   Fence mark(const Stream& stream, StreamRole role) noexcept {
     try {
-      if (role == StreamRole::engine && is_capturing(acc_, stream)) fail_capturing("release");
       if (spare_.empty()) {
         spare_.reserve(2 * (points_.size() + 1));
         points_.push_back(std::make_unique<Point>(Point{acc_.create_event(EventOptions{}), role}));

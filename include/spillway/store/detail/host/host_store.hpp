@@ -137,8 +137,13 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
 
   Hold acquire(TensorId id, Mode mode, HostAccess access) {
     Call call(*this);
-    return host_.acquire(catalog_.get(id, name_of(mode)), mode, access,
-                         [&](const Hold& hold) { host_.make_ready(*hold.block, mode, call); });
+    return acquire(catalog_.get(id, name_of(mode)), mode, access, call);
+  }
+  /// For a term: an overwrite where it is the first, and otherwise an update.
+  Hold acquire_total(TensorId id, HostAccess access) {
+    Call call(*this);
+    const Range range = catalog_.get(id, "accumulate");
+    return acquire(range, mode_to_add(range), access, call);
   }
 
   /// With `abandoned`, an overwrite may have left any bytes unwritten.
@@ -340,6 +345,10 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
 
   // Parts of calls, which a DeviceStore's have too ----------------------------------------------
 
+  static Mode mode_to_add(const Range& total) {
+    return total.tensor->is_zero(total.bytes()) ? Mode::overwrite : Mode::update;
+  }
+
   /// For the host's blocks. A device's must be outdated too.
   void set_contents(Tensor& tensor, Extent range, Home::Kind kind) {
     tensor.contents.assign(range, {.home = {kind}});
@@ -379,6 +388,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   void erase(Tensor& tensor, AnyCall& call) {
     const bool keep_room = comes_again(tensor);
     const std::size_t used = pool_.used_bytes();
+    if (tensor.attached) attached_bytes_ -= tensor.bytes;
     host_.end_residence(tensor);
     set_contents(tensor, {0, tensor.bytes}, Home::Kind::zeros);
     host_.evict_all(tensor);
@@ -524,9 +534,16 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   HostPool pool_;
   DiskTransfers disk_{queue_, *space_, stats_};
   HostTier host_;
+  std::uint64_t attached_bytes_ = 0;
+  std::uint64_t ever_attached_bytes_ = 0;
   bool closed_ = false;
 
  private:
+  Hold acquire(const Range& range, Mode mode, HostAccess access, Call& call) {
+    return host_.acquire(range, mode, access,
+                         [&](const Hold& hold) { host_.make_ready(*hold.block, mode, call); });
+  }
+
   TensorId add(std::string_view name, const TensorSpec::Form& form, const Attachment* attachment) {
     const Lock lock(mutex_);
     Tensor& tensor = catalog_.add(name, form);
@@ -536,6 +553,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
       catalog_.erase(tensor);
       throw;
     }
+    if (tensor.attached) attached_bytes_ += tensor.bytes, ever_attached_bytes_ += tensor.bytes;
     tensor.made_in_step = host_.steps.current() != nullptr;
     return Catalog::id_of(Range::whole(tensor));
   }

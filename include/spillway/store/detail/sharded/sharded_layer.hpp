@@ -78,6 +78,10 @@ class ShardedLayer {
     const Lock lock(mutex_);
     return gatherers_.back().copies().bytes();
   }
+  std::size_t spare_device_bytes() {
+    const Lock lock(mutex_);
+    return gatherer_.copies().bytes();
+  }
 
   /// A gather holds this rank's rows for a moment, beside the copy.
   std::size_t footprint(TensorId id, const Access& access) {
@@ -174,8 +178,10 @@ class ShardedLayer {
     const LocalPart part = local_part(id, "accumulate");
     if (part.sharded) return reduce(id, part.id, term, op, access);
     alone([&] {
-      detail::accumulate(store_, id, term, op, access, [&](TensorId piece, const Access& on_host) {
-        return WriteLease(store_, acquire_own(piece, Mode::update, on_host));
+      detail::accumulate(store_, id, term, op, access, [&](TensorId piece, auto take) {
+        Hold hold;
+        changing(piece, "accumulate", [&] { hold = with_room(take); });
+        return hold;
       });
     });
   }

@@ -107,7 +107,9 @@ class PlanCursor {
     const AccessList& expected = plan_->accesses();
     const std::size_t end = std::min(expected.size(), next_access_ + lookahead);
     for (std::size_t i = next_access_; i < end; ++i) {
-      if (expected[i].key != key || expected[i].mode != mode) continue;
+      // `accumulate` overwrites where it is the first, which whoever declares it cannot know.
+      const bool less = expected[i].mode == Mode::update && mode == Mode::overwrite;
+      if (expected[i].key != key || (expected[i].mode != mode && !less)) continue;
       move_to(i + 1, expected[i].op, act);
       return true;
     }

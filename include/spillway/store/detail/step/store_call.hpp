@@ -23,7 +23,7 @@ class StoreCall {
   template <class What, class Done>
   void wait(What what, Done done) {
     for (;;) {
-      const std::uint64_t seen = store_.events();
+      const auto seen = store_.events();
       if (done()) return;
       const bool advanced = store_.advance();
       if (!run_work() && !advanced) store_.block(lock_, what, seen);

@@ -42,6 +42,8 @@ class ExtentMap {
     Block* changed = nullptr;  ///< Has the only copy, if it is set.
     Home home{};
 
+    bool zeros() const { return changed == nullptr && home.kind == Home::Kind::zeros; }
+
     friend bool operator==(const Contents&, const Contents&) = default;
   };
 

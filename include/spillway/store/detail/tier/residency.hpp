@@ -62,8 +62,7 @@ class Residency : public TierBlocks<Pool, Transfers> {
     bool all = true;
     tensor.for_each_source(
         this->side(), range.bytes(), nullptr, [&](Extent, const Block* from, const auto& found) {
-          const bool zeros = found.changed == nullptr && found.home.kind == Home::Kind::zeros;
-          all &= from != nullptr ? from->filling == 0 : zeros && this->side() == Side::host;
+          all &= from != nullptr ? from->filling == 0 : found.zeros() && this->side() == Side::host;
         });
     return all;
   }

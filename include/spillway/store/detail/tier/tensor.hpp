@@ -71,6 +71,9 @@ struct Tensor {
     std::uint64_t bytes;
 
     friend auto operator<=>(const Key&, const Key&) = default;
+    friend bool operator==(const Key& a, const Key& b) {  // nvcc does not derive this one.
+      return a.group == b.group && a.offset == b.offset && a.bytes == b.bytes;
+    }
   };
   static constexpr int groups_per_side = 64;
   static Key place_of(Side side, Extent range) {
@@ -194,6 +197,10 @@ struct Tensor {
     });
   }
 
+  /// Whether no byte of it has been written since it was created or discarded.
+  bool is_zero(Extent range) const {
+    return !contents.any_of(range, [](const ExtentMap::Contents& piece) { return !piece.zeros(); });
+  }
   bool is_lost(Extent range) const {
     return may_be_lost && contents.any_of(range, [](const ExtentMap::Contents& piece) {
       return piece.changed == nullptr && piece.home.kind == Home::Kind::lost;
