@@ -62,7 +62,7 @@ struct LeaseCalls {
 /// or as `attach` was told. Device memory is aligned to 256, and is for work that is queued
 /// meanwhile on the access's stream.
 template <class Byte>
-class [[nodiscard]] BasicLease {
+class BasicLease {
  public:
   BasicLease() = default;
   /// For the store's use.
@@ -103,7 +103,7 @@ class [[nodiscard]] BasicLease {
 
   /// A private copy in the same kind of memory, which is charged to the budget and ends with its
   /// lease.
-  BasicLease<std::byte> copy() const {
+  [[nodiscard]] BasicLease<std::byte> copy() const {
     const detail::Hold& source = hold();
     return {store_, calls_, calls_->copy(store_.get(), source)};
   }

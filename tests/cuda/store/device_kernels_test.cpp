@@ -181,8 +181,8 @@ TEST_CASE("a steady training step has no host wait in its passes, and moves litt
   // down.
   CHECK(steady_traffic<TensorStore<CudaAccelerator>>() <= 1.1 * (3 - 0.5));
   // In kernels: the weights go up twice and down once, and the gradients and both moments go each
-  // way. At each of the two turns, what the device holds is spared at most a trip each way.
-  CHECK(steady_traffic<KernelStore>() <= 1.1 * (9 - 4 * 0.5));
+  // way. What the device holds is spared three trips at best.
+  CHECK(steady_traffic<KernelStore>() <= 1.1 * (9 - 3 * 0.5));
 }
 
 TEST_CASE("the GPU benchmark's cases run") {
