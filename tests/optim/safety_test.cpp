@@ -428,6 +428,14 @@ TEST_CASE("a second optimizer starts afresh, once the first is gone") {
   CHECK(!bench.store.contains("w.momentum_buffer"));
 }
 
+TEST_CASE("a tensor that could outgrow its state is no parameter") {
+  Bench bench;
+  Optimizer optimizer(bench.store, AdamW{});
+  const TensorId table = bench.store.create_growing("table", DType::f32, {4, 4});
+  check_error(Errc::invalid_argument, [&] { optimizer.add(table); }, "'table'", "grow");
+  CHECK(optimizer.tensors().empty());
+}
+
 TEST_CASE("a store may go before an optimizer that is between steps") {
   std::optional<Bench> bench(std::in_place);
   Optimizer optimizer(bench->store, AdamW{});

@@ -103,7 +103,8 @@ class TensorStore {
   }
   TensorInfo info(TensorId id) const {
     return core().with_range(id, "info", [](const Range& range) {
-      return TensorInfo{range.spec().name, range.spec().dtype, range.shape(), range.first_row()};
+      return TensorInfo{range.spec().name, range.spec().dtype, range.shape(), range.first_row(),
+                        range.spec().form->grows};
     });
   }
 
