@@ -5,6 +5,7 @@
 #include <spillway/checkpoint/checkpoint.hpp>
 
 #include "optim/bench.hpp"
+#include "support/isolated.hpp"
 
 using namespace spillway;
 using namespace spillway::test;
@@ -434,6 +435,20 @@ TEST_CASE("a tensor that could outgrow its state is no parameter") {
   const TensorId table = bench.store.create_growing("table", DType::f32, {4, 4});
   check_error(Errc::invalid_argument, [&] { optimizer.add(table); }, "'table'", "grow");
   CHECK(optimizer.tensors().empty());
+}
+
+TEST_CASE("a forked child can end an optimizer whose threads it lacks") {
+  Bench bench;
+  std::optional<Optimizer<Store, Sgd>> optimizer(
+      std::in_place, bench.store, Sgd{.learning_rate = 1}, OptimizerOptions{.threads = 4});
+  const TensorId weight = bench.make("w", {1}, {3});
+  bench.add(optimizer->add(weight), {1});
+  isolated("", [&] {
+    expect_error(Errc::invalid_argument, [&] { optimizer->finish_step(); });
+    optimizer.reset();
+  });
+  optimizer->step();
+  CHECK(bench.get(weight) == Floats{2});
 }
 
 TEST_CASE("a store may go before an optimizer that is between steps") {

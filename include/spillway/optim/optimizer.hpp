@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <spillway/core/detail/stamped_ptr.hpp>
 #include <spillway/optim/detail/groups.hpp>
 #include <spillway/optim/detail/sweep.hpp>
 #include <spillway/optim/options.hpp>
@@ -216,7 +217,7 @@ class Optimizer {
   OptimizerOptions options_;
   Sum sum_;
   detail::Groups<Rule> groups_;
-  std::unique_ptr<detail::Sweep<Store, Rule>> sweep_;
+  detail::StampedPtr<detail::Sweep<Store, Rule>> sweep_;
   std::uint64_t steps_ = 0;
   std::uint64_t skipped_in_a_row_ = 0;
 };
