@@ -27,6 +27,18 @@ TEST_CASE("a tensor that is written during a save fails it, and the older one st
   CHECK(Versioned().load(dir.path()) == 1);
 }
 
+TEST_CASE("a load that meets a lease changes nothing") {
+  const TempDir dir;
+  TensorStore<> store({.budget = 1_MiB});
+  const std::vector<TiledTensor> tensors{{store.create("a", DType::u8, {100})},
+                                         {store.create("b", DType::u8, {100})}};
+  save_checkpoint(store, dir.path(), tensors);
+  for (const TiledTensor& tensor : tensors) fill(store, tensor.id, 1);
+  const auto lease = store.read(store.rows(tensors[1].id, 90, 100));
+  check_error(Errc::busy, [&] { load_checkpoint(store, dir.path(), tensors); }, "'b'", "leased");
+  for (const TiledTensor& tensor : tensors) CHECK(holds(store, tensor.id, 1));
+}
+
 TEST_CASE("a row that is larger than the budget is saved and loaded") {
   const TempDir dir;
   const auto bytes = random_bytes(4_MiB, 1);

@@ -256,6 +256,7 @@ TrainingState load(const Comm& comm, PartList<Store> parts, const std::filesyste
       state = state_for(saved->manifest().value_or(Manifest{}), comm.rank(), comm.size(), options,
                         demands);
       loader.emplace(*saved, parts).verify();
+      parts.refuse_leased();
     });
     together(comm, "reading a checkpoint", [&] { loader->copy(); });
     return state;

@@ -119,6 +119,18 @@ class PartList {
     }
   }
 
+  /// A lease would stop a load after it has changed the tensors before.
+  void refuse_leased() const {
+    if constexpr (has_store) {
+      for (std::size_t i = 0; i < size(); ++i) {
+        const TensorPart part = (*this)[i];
+        if (!std::holds_alternative<TiledTensor>(part.data) || !store_.is_leased(id_of(part)))
+          continue;
+        fail(Errc::busy, "tensor ", shown(part.name), " is leased; release that lease first");
+      }
+    }
+  }
+
   /// For calls in which every rank would take the whole tensor for its own.
   void refuse_sharded(const char* cure) const {
     for (const TiledTensor& tensor : tensors_) {
