@@ -72,6 +72,16 @@ TEST_CASE("a damaged newest checkpoint is an error that names the one before") {
   CHECK(fs::exists(newest));
 }
 
+TEST_CASE("a loop that is given one checkpoint's path does not start afresh") {
+  const TempDir dir;
+  const fs::path saved = Versioned().save(dir.path(), 1);
+  CHECK(list_checkpoints(saved).complete == std::vector{saved});
+  CHECK(list_checkpoints(saved).incomplete.empty());
+  fs::remove(saved / GENERATE(as<std::string>(), "manifest.json", shard_file));
+  CHECK(list_checkpoints(saved).complete == std::vector{saved});
+  CHECK(list_checkpoints(saved).incomplete == std::vector{saved});
+}
+
 TEST_CASE("a manifest that is cut off anywhere is listed as incomplete") {
   const TempDir dir;
   const fs::path saved = Versioned().save(dir.path(), 1);

@@ -21,13 +21,16 @@ struct CheckpointListing {
   std::vector<std::filesystem::path> incomplete{};
 };
 
-/// A folder that does not exist has none. Tensor data is not read.
+/// A folder that does not exist has none, and a checkpoint has itself. Tensor data is not read.
 inline CheckpointListing list_checkpoints(const std::filesystem::path& dir) {
   for (std::vector<std::string> names = detail::checkpoints_in(dir);;) {
     CheckpointListing listing;
     for (auto name = names.rbegin(); name != names.rend(); ++name) {
       const std::filesystem::path path = dir / *name;
       (detail::is_whole(path) ? listing.complete : listing.incomplete).push_back(path);
+    }
+    if (names.empty() && detail::is_checkpoint(dir)) {
+      (detail::is_whole(dir) ? listing.complete : listing.incomplete).push_back(dir);
     }
     if (listing.incomplete.empty()) return listing;
     // A save may just have pruned them.

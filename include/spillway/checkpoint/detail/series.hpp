@@ -62,6 +62,12 @@ inline bool is_foreign(const std::filesystem::path& checkpoint) {
   }
 }
 
+/// Whether it is a checkpoint itself, be it damaged, and not a folder of them.
+inline bool is_checkpoint(const std::filesystem::path& folder) {
+  const std::vector<std::string> names = names_in(folder);
+  return std::any_of(names.begin(), names.end(), is_shard_name) || has_manifest(folder, names);
+}
+
 /// Damage inside a file is for a load to find.
 inline bool is_whole(const std::filesystem::path& checkpoint) {
   try {
