@@ -72,6 +72,20 @@ TEST_CASE("a step records the threads that join it, and others have steps of the
   check_error(Errc::invalid_argument, [&] { step.join(); }, "ended");
 }
 
+TEST_CASE("a new thread is not taken for one that joined a step and has ended") {
+  TensorStore<> store({.budget = 1_MiB});
+  const TensorId id = store.create("w", DType::u8, {10});
+  auto step = store.step("first");
+  std::async(std::launch::async, [&] { step.join(); }).get();
+  std::async(std::launch::async, [&] {
+    store.read(id).release();
+    store.step("second").finish();
+  }).get();
+  step.finish();
+  CHECK(store.trace("first").tensors.empty());
+  CHECK(store.stats().steps == 2);
+}
+
 TEST_CASE("rows are gathered from the drive, from memory and from swap at once") {
   const TempDir dir;
   std::vector<std::byte> table = random_bytes(3000 * 300, 1);

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <pthread.h>
+
+#include <ctime>
 #include <memory>
-#include <thread>
 #include <vector>
 
 #include <spillway/store/detail/step/growth_chain.hpp>
@@ -10,6 +12,15 @@
 #include <spillway/store/detail/step/step_names.hpp>
 
 namespace spillway::detail {
+
+/// A `std::thread::id` passes straight from a thread that has ended to the next that starts. The id
+/// of a thread's clock does not, and takes no system call either.
+using ThreadId = clockid_t;
+inline ThreadId this_thread_id() noexcept {
+  ThreadId id = 0;
+  ::pthread_getcpuclockid(::pthread_self(), &id);
+  return id;
+}
 
 /// What one tier knows of the steps that share a name.
 struct StepHistory {
@@ -27,7 +38,7 @@ struct OpenStep {
   explicit OpenStep(TierStats& stats) : recorder(&stats) { hints.of_hints = true; }
 
   bool taken = false;
-  std::vector<std::thread::id> threads;  ///< Those that it records now.
+  std::vector<ThreadId> threads;  ///< Those that it records now.
   std::shared_ptr<StepHistory> history;
   Recorder recorder;
   PlanCursor cursor;

@@ -28,7 +28,7 @@ class StepRunner {
   /// The step that records this thread, if any.
   OpenStep* current() {
     if (open_steps_ == 0) return nullptr;
-    const std::thread::id thread = std::this_thread::get_id();
+    const ThreadId thread = this_thread_id();
     for (OpenStep& step : steps_) {
       if (std::find(step.threads.begin(), step.threads.end(), thread) != step.threads.end()) {
         return &step;
@@ -58,7 +58,7 @@ class StepRunner {
     try {
       planner.plan_if_due(*history, open_steps_, plan, call);
       step.recorder.begin(history->policy.latest());
-      step.threads.push_back(std::this_thread::get_id());
+      step.threads.push_back(this_thread_id());
     } catch (...) {
       step.taken = false;
       throw;
@@ -88,7 +88,7 @@ class StepRunner {
   void join(OpenStep& step) {
     if (current() == &step) return;
     refuse_second_step("join");
-    step.threads.push_back(std::this_thread::get_id());
+    step.threads.push_back(this_thread_id());
   }
 
   template <class Call>
