@@ -278,6 +278,9 @@ TEST_CASE("a prefix is erased as a unit") {
   auto lease = store.read(store.create("draft/b", DType::u8, {10}));
   check_error(Errc::busy, [&] { store.erase_all("draft/"); }, "'draft/b'");
   CHECK(store.names().size() == 5);
+  lease = store.read(store.create_growing("draft/empty", DType::u8, {0}));
+  check_error(Errc::busy, [&] { store.erase_all("draft/"); }, "'draft/empty'");
+  CHECK(store.names().size() == 6);
   lease = store.read(kept);
   store.erase_all("draft/");
   CHECK(store.names() == std::vector<std::string>{"base/w"});

@@ -139,11 +139,15 @@ class TensorStore {
   /// Removes each tensor and alias whose name begins with `prefix`, or none if any is in use.
   void erase_all(std::string_view prefix) {
     std::vector<std::string> found =
-        core().with_catalog([](const Catalog& catalog) { return catalog.names(); });
-    std::erase_if(found, [&](const std::string& name) { return !name.starts_with(prefix); });
+        core().with_catalog([&](const Catalog& catalog) { return catalog.names(prefix); });
     for (const std::string& name : found) {
       const TensorId id = find(name);
-      if (info(id).name != name || !(is_leased(id) || is_pending(id))) continue;
+      if (info(id).name != name) continue;
+      // A lease on no bytes overlaps nothing, but needs its tensor too.
+      const auto in_use = [](const Range& own) {
+        return own.tensor->leases != 0 || own.tensor->pending;
+      };
+      if (!is_leased(id) && !with_own(id, "erase_all", in_use)) continue;
       detail::fail(Errc::busy, "erase_all '", prefix, "': '", name,
                    "' is in use; release that first");
     }

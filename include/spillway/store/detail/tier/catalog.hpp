@@ -120,11 +120,11 @@ class Catalog {
   }
 
   /// In no order, aliases included.
-  std::vector<std::string> names() const {
+  std::vector<std::string> names(std::string_view prefix = {}) const {
     std::vector<std::string> all;
-    all.reserve(by_name_.size());
+    if (prefix.empty()) all.reserve(by_name_.size());
     for (const auto& [name, tensor] : by_name_) {
-      if (!tensor->hidden) all.emplace_back(name);
+      if (name.starts_with(prefix) && !tensor->hidden) all.emplace_back(name);
     }
     return all;
   }
