@@ -286,6 +286,18 @@ TEST_CASE("a prefix is erased as a unit") {
   CHECK(store.names() == std::vector<std::string>{"base/w"});
 }
 
+TEST_CASE("the budget that a refused estimate names is enough") {
+  TensorStore<> store({.budget = 1_MiB});
+  const TensorId id = store.create("w", DType::u8, {512_KiB});
+  {
+    const auto step = store.step();
+    store.read(id).release();
+  }
+  const std::size_t least = store.budget_for(store.footprint(id));
+  check_error(Errc::over_budget, [&] { store.estimate("", 0); }, std::to_string(least));
+  CHECK(store.estimate("", least).peak_bytes <= least);
+}
+
 TEST_CASE("each step name has its figures, and an estimate at any budget") {
   const TempDir dir;
   TensorStore<> store({.budget = 1_MiB, .swap_dirs = {dir.path()}});

@@ -88,6 +88,12 @@ class StepPlanner {
     if (step.ops.empty()) return estimate;
     call.unlocked([&, trace = empty_trace(unlimited)]() mutable {
       fill_trace(trace, step, budget.staging_bytes(), [](std::size_t) { return std::size_t{0}; });
+      if (const std::uint64_t least = least_budget(trace); least > budget_bytes) {
+        // Staging grows with the budget, which the planner's own advice leaves out.
+        fail(Errc::over_budget, "estimate: step '", name, "' does not fit in ",
+             format_bytes(budget_bytes), "; a budget of ",
+             Budget::least_for(least - budget.staging_bytes(), budget.kind), " bytes would do");
+      }
       trace.budget_bytes = budget_bytes;
       trace.slack_bytes = std::min<std::uint64_t>(slack_bytes_, budget_bytes / 4);
       const StepPlan made(step, plan(trace, budget_bytes));
