@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <spillway/core/detail/stamped_ptr.hpp>
 #include <spillway/optim/detail/groups.hpp>
 #include <spillway/optim/detail/sweep.hpp>
 #include <spillway/optim/options.hpp>
@@ -42,6 +43,10 @@ class Optimizer {
   /// into, which reads as zeros now and after each update.
   TensorId add(TensorId parameter, const ParameterOptions& options = {}) {
     group(options.group);
+    if (const TensorInfo info = store_->info(parameter); info.grows) {
+      detail::fail(Errc::invalid_argument, "optimizer: cannot add '", info.name,
+                   "': it can grow, and its state cannot; make it with create");
+    }
     return sweep_->add(parameter, options, steps_);
   }
 
@@ -213,7 +218,7 @@ class Optimizer {
   OptimizerOptions options_;
   Sum sum_;
   detail::Groups<Rule> groups_;
-  std::unique_ptr<detail::Sweep<Store, Rule>> sweep_;
+  detail::StampedPtr<detail::Sweep<Store, Rule>> sweep_;
   std::uint64_t steps_ = 0;
   std::uint64_t skipped_in_a_row_ = 0;
 };
