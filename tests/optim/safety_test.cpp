@@ -476,4 +476,39 @@ TEST_CASE("state that is never used takes no room in a checkpoint") {
   load_checkpoint(run.store, run.dir.path(), {{run.weight}, {run.store.find("w.momentum_buffer")}});
 }
 
+TEST_CASE("a step that meets an abandoned overwrite changes nothing") {
+  TensorStore<> store({.budget = 1_MiB});
+  Optimizer optimizer(store, Sgd{.learning_rate = 1});
+  const std::vector<float> ones(4, 1);
+  const ConstTensorView term(std::as_bytes(std::span(ones)).data(), DType::f32, {4});
+  const TensorId a = store.create("a", DType::f32, {4});
+  const TensorId b = store.create("b", DType::f32, {4});
+  for (const TensorId id : {a, b}) store.accumulate(optimizer.add(id), term, ReduceOp::sum);
+  const auto abandon = [&] {
+    const auto lease = store.overwrite(b);
+    throw std::logic_error("abandoned");
+  };
+  CHECK_THROWS(abandon());
+  check_error(Errc::invalid_argument, [&] { optimizer.step(); }, "'b'", "discard");
+  CHECK((store.is_zero(a) && !optimizer.in_step()));
+  store.discard(b);
+  optimizer.step();
+  const auto lease = store.read(b);
+  CHECK(lease.view().as<float>()[3] == -1);
+}
+
+TEST_CASE("an optimizer's tiles follow a budget that shrinks") {
+  const TempDir dir;
+  TensorStore<> store({.budget = 8_MiB, .swap_dirs = {dir.path()}});
+  Optimizer optimizer(store, AdamW{.learning_rate = 1, .weight_decay = 0});
+  const TensorId id = store.create("w", DType::f32, {256, 1024});
+  const std::vector<float> ones(256 * 1024, 1);
+  store.accumulate(optimizer.add(id),
+                   {std::as_bytes(std::span(ones)).data(), DType::f32, {256, 1024}}, ReduceOp::sum);
+  store.set_budget(1_MiB);
+  CHECK(optimizer.step().gradient_norm == 512);
+  const auto lease = store.read(store.rows(id, 255, 256));
+  CHECK(lease.view().as<float>()[1023] < -0.99F);
+}
+
 }  // namespace

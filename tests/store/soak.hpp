@@ -56,6 +56,13 @@ class Soak {
     const auto open = store_.step(name, std::span(declared).first(number % 3 == 0 ? 1 : 0));
     if (number % 64 == 0) store_.set_budget(budget - worker.random() % (budget / 2));
     for (std::size_t i = 0; i < step_accesses; ++i) access(worker);
+    if (number % 32 != 31) return;
+    std::jthread([&] { open.join(), access(worker); }).join();
+    try {
+      wrong += store_.estimate("often", budget / 2).peak_bytes > budget / 2;
+    } catch (const Error& error) {  // Its name may have been forgotten.
+      wrong += error.code() != Errc::invalid_argument;
+    }
   }
 
   void access(Worker& worker) {

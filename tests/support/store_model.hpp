@@ -213,7 +213,7 @@ class ModelPlayer {
       store_.discard(id);
       std::fill(expected.begin(), expected.end(), std::byte{0});
     } else if (kind == 29) {
-      store_.erase(model.id);
+      whole ? store_.erase_all(model.name) : store_.erase(model.id);
       create(model);
       std::fill(model.bytes.begin(), model.bytes.end(), std::byte{0});
     } else if (kind == 30) {

@@ -171,6 +171,11 @@ class TensorStore {
     return with_own(id, "is_zero",
                     [](const Range& range) { return range.tensor->is_zero(range.bytes()); });
   }
+  /// Whether an exception has ended an overwrite of some of it, which is still unwritten.
+  bool is_lost(TensorId id) const {
+    return with_own(id, "is_lost",
+                    [](const Range& range) { return range.tensor->is_lost(range.bytes()); });
+  }
   bool is_leased(TensorId id) const {
     return layer().has_leased_copy(id) || with_own(id, "is_leased", [](const Range& range) {
              return range.tensor->rival(range.bytes(), detail::Mode::update) != nullptr;

@@ -294,7 +294,7 @@ TEST_CASE("NcclComm keeps to its device, whichever is current", "[ranks][double]
       detail::concat("on device ", other));
 }
 
-TEST_CASE("Without any one of its event waits, NcclComm gives wrong data", "[ranks][double]") {
+TEST_CASE("Without its wait for the producer, NcclComm gives wrong data", "[ranks][double]") {
   const NcclSession session;
   const auto group = gpu_ranks(1);
   if (!group) return;
@@ -317,5 +317,5 @@ TEST_CASE("Without any one of its event waits, NcclComm gives wrong data", "[ran
     ++dropped;
   }
   fake_cuda::reset();
-  CHECK(dropped == 2);
+  CHECK(dropped == 1);
 }

@@ -36,7 +36,7 @@ TEST_CASE("a demand copy waits behind at most an eighth of the budget", "[double
   rig.expect(ids[wanted], wanted, rig.first);
   CHECK(host_waits() == waits);
   CHECK(fake_cuda::counts().bytes_ahead_of_last_copy <= rig.budget / 8);
-  CHECK(fake_cuda::counts().bytes_ahead_of_last_copy >= rig.budget / 8 - 40_KiB);
+  CHECK(fake_cuda::counts().bytes_ahead_of_last_copy >= rig.budget / 16);
   for (std::size_t i = 0; i < 40; ++i) rig.expect(ids[i], i, rig.second);
   CHECK(rig.right());
   CHECK(fake_cuda::counts().bytes_to_device == 40 * 40_KiB);

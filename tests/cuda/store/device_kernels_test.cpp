@@ -154,9 +154,11 @@ TEST_CASE("a step that the device has no room for changes nothing") {
 /// state fits the device, which is half of the weights.
 template <class Store>
 double steady_traffic() {
-  constexpr int count = 32, steps = 6;
+  constexpr int count = 64, steps = 4;
   constexpr std::size_t weight_bytes = count * 16_KiB;
-  Store store({.budget = 32_MiB, .device_budget = weight_bytes / 2});
+  const std::array slow_bus{LinkPoint{1000, 1}};  // So that plans do not depend on the clocks.
+  Store store({.budget = 32_MiB, .device_budget = weight_bytes / 2},
+              PrefetchScheduler(LatencyBandwidth(slow_bus)));
   Layers layers(store, count, DType::f32, {}, 16);
   const auto moved = [] {
     return fake_cuda::counts().bytes_to_device + fake_cuda::counts().bytes_to_host;

@@ -92,7 +92,7 @@ class Hosts(unittest.TestCase):
 
         subprocess.run(["ip", "link", "set", "link1", "up"], check=True)
         saved = max(int(path.name.split("-")[1]) for path in run.glob("state/checkpoint-*"))
-        steps = f"--steps={saved + 3}"
+        steps = f"--steps={2 * saved + 3}"
         resumed = self.losses(self.mpirun(1), steps, f"--resume={run}")
         self.assertEqual(len(resumed), 3)
         for loss, alone in zip(resumed, self.losses([], steps)[-3:]):

@@ -59,7 +59,14 @@ class ParameterTensors {
       make(whole.states[i], Kernel<Rule>::state_names[i], Role::state, DType::f32);
     }
     make(count, Kernel<Rule>::count_name, Role::count, DType::f32);
-    cut(store, info.shape, options.tile_rows, tile_bytes);
+    asked_rows_ = options.tile_rows;
+    asked_bytes_ = tile_bytes;
+    cut(store);
+  }
+
+  /// Cuts the tiles again if a budget has shrunk. No update may be under way.
+  void follow_budget(Store& store) {
+    if (room_in(store) < cut_for_bytes_) cut(store);
   }
 
   void erase(Store& store) const {
@@ -104,19 +111,24 @@ class ParameterTensors {
     }
   }
 
+  static std::size_t room_in(const Store& store) {
+    const std::size_t host = store.budget_bytes() - store.reserved_bytes();
+    if constexpr (runs_on_device<Store>) return std::min(host, store.device_budget_bytes());
+    return host;
+  }
+
   /// Tiles are as asked for if the leases of one fit in the budget, and otherwise of the usual
   /// size.
-  void cut(Store& store, const Shape& shape, std::int64_t rows, std::size_t tile_bytes) {
+  void cut(Store& store) {
     constexpr std::size_t padding = 8_KiB;
-    std::size_t usual = default_tile_bytes(store.budget_bytes());
-    std::size_t room = store.budget_bytes() - store.reserved_bytes();
-    if constexpr (runs_on_device<Store>) {
-      room = std::min(room, store.device_budget_bytes());
-      usual = std::min<std::size_t>(room / 32, 64_MiB);
-    }
+    const Shape shape = store.info(whole.weights).shape;
+    const std::size_t room = room_in(store);
+    const std::size_t usual = runs_on_device<Store> ? std::min<std::size_t>(room / 32, 64_MiB)
+                                                    : default_tile_bytes(store.budget_bytes());
+    std::int64_t rows = asked_rows_;
     const std::size_t share = room / (state_count + (whole.has_master() ? 3 : 2));
     const std::size_t most = std::max(usual + padding, share) - padding;
-    if (rows == 0) rows = rows_in(tile_bytes != 0 ? tile_bytes : usual, DType::f32, shape);
+    if (rows == 0) rows = rows_in(asked_bytes_ != 0 ? asked_bytes_ : usual, DType::f32, shape);
     rows = std::clamp<std::int64_t>(shape.rank() == 0 ? 1 : shape[0], 1, rows);
     if (rows > rows_in(most, DType::f32, shape)) rows = rows_in(usual, DType::f32, shape);
 
@@ -127,6 +139,8 @@ class ParameterTensors {
     const bool cuts_rows = DType::f32.bytes(width) > most && width > piece;
     group_elements = cuts_rows ? SquareSum::stretch : static_cast<std::size_t>(group * width);
 
+    tiles.clear();
+    base_bytes_ = state_bytes_ = device_base_bytes_ = device_state_bytes_ = 0;
     const auto cut_one = [&](auto member) {
       std::size_t at = 0;
       const auto append = [&](TensorId id) {
@@ -157,8 +171,12 @@ class ParameterTensors {
         device_state_bytes_ = std::max(device_state_bytes_, store.footprint(tile.states[0]));
       }
     }
+    cut_for_bytes_ = room;
   }
 
+  std::int64_t asked_rows_ = 0;
+  std::size_t asked_bytes_ = 0;
+  std::size_t cut_for_bytes_ = 0;
   std::size_t base_bytes_ = 0;
   std::size_t state_bytes_ = 0;
   std::size_t device_base_bytes_ = 0;

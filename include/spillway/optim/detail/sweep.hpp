@@ -117,14 +117,21 @@ class Sweep {
 
   /// Throws unless every update could be made. One that is not made `at_once` may count on the
   /// user's leases and reservations to end first.
-  void check_updates(const std::vector<Rule>& rules, bool at_once) const {
+  void check_updates(const std::vector<Rule>& rules, bool at_once) {
     const std::size_t room =
         at_once ? store_.leasable_bytes() : store_.budget_bytes() - store_.reserved_bytes();
-    for (const auto& parameter : parameters_) {
+    for (auto& parameter : parameters_) {
       check_gradient_free(parameter, "step");
       static_cast<void>(store_.is_pending(parameter.tensors.count));  // Throws if it is erased.
       if (!parameter.has_gradient) continue;
       if (const TensorId id = parameter.leased(); at_once) refuse_if_leased(id, "step");
+      parameter.tensors.whole.for_each(states_of(parameter, rules), [&](TensorId id) {
+        if (!store_.is_lost(id)) return;
+        fail(Errc::invalid_argument, "step: an exception ended an overwrite of '",
+             store_.info(id).name,
+             "', so its contents are unknown; overwrite it again, or discard it");
+      });
+      parameter.tensors.follow_budget(store_);
       if constexpr (runs_on_device<Store>) check_device_room(parameter, rules, at_once);
       const std::size_t bytes = parameter.tensors.lease_bytes(states_of(parameter, rules));
       if (bytes <= room) continue;

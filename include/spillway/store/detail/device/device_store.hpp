@@ -4,11 +4,9 @@
 #include <thread>
 
 #include <spillway/accel/detail/kernel_jobs.hpp>
-#include <spillway/store/detail/device/block_fitter.hpp>
 #include <spillway/store/detail/device/device_staging.hpp>
-#include <spillway/store/detail/device/device_transfers.hpp>
+#include <spillway/store/detail/device/device_steps.hpp>
 #include <spillway/store/detail/device/lease_streams.hpp>
-#include <spillway/store/detail/device/op_timer.hpp>
 
 namespace spillway::detail {
 
@@ -165,9 +163,9 @@ class DeviceStore : public HostStore {
   void prefetch(TensorId id, const Access& access) {
     const Call call(*this);
     const Range range = catalog_.get(id, "prefetch");
-    if (!access.host) return device_.steps.hint(range);
+    if (!access.host) return device_.steps.hint(range, access.pending);
     with_memory([&] {
-      if (bring_down(range, false)) host_.steps.hint(range);
+      if (bring_down(range, false)) host_.steps.hint(range, access.pending);
     });
   }
 
@@ -277,7 +275,8 @@ class DeviceStore : public HostStore {
     OpenStep& step = host_.steps.begin_step(name, declared.first(all_host ? declared.size() : 0),
                                             planning_with(scheduler), call);
     try {
-      step.above = &begin_device_step(name, declared, scheduler, call);
+      step.above = &steps_.begin(
+          name, declared, scheduler, [&](auto& fitter) { return planning_with(fitter); }, call);
     } catch (...) {
       host_.steps.end_step(step, false, call);
       throw;
@@ -297,8 +296,8 @@ class DeviceStore : public HostStore {
   void end_step(OpenStep& step, bool completed) noexcept {
     Call call(*this);
     if (closed_) return;
-    time_host_work(&step, false);
-    if (OpTimer<Acc>* timer = timer_of(step.above)) timer->end_step(completed);
+    steps_.time_host_work(&step, false);
+    if (OpTimer<Acc>* timer = steps_.timer_of(step.above)) timer->end_step(completed);
     step.above->timed = false;
     device_.steps.end_step(*step.above, completed, call);
     advance();
@@ -307,14 +306,14 @@ class DeviceStore : public HostStore {
 
   Trace device_trace(std::string_view name) {
     Call call(*this);
-    measure_device(name);
+    steps_.measure(name);
     return device_.steps.planner.trace(name, call);
   }
   template <class Scheduler>
   StepEstimate device_estimate(std::string_view name, std::size_t budget_bytes,
                                Scheduler& scheduler) {
     Call call(*this);
-    measure_device(name);
+    steps_.measure(name);
     return device_.steps.planner.estimate(name, budget_bytes, planning_with(scheduler), call);
   }
   std::vector<StepStats> step_stats() {
@@ -355,13 +354,6 @@ class DeviceStore : public HostStore {
  private:
   /// Nothing can wait for the drive and the device at once, so then both are asked in turn.
   static constexpr std::chrono::microseconds poll_interval{100};
-
-  /// What the device adds to the history of a step's name.
-  struct DeviceHistory {
-    explicit DeviceHistory(const Acc& acc) : timer(acc) {}
-    OpTimer<Acc> timer;
-    BlockCounts quotas;
-  };
 
   // For StoreCall -----------------------------------------------------------------------------
 
@@ -503,7 +495,7 @@ class DeviceStore : public HostStore {
 
   Hold acquire(const Range& range, Mode mode, const Access& access, Call& call) {
     const bool at_once = access.host && !access.queued;
-    time_host_work(host_.steps.current(), at_once);
+    steps_.time_host_work(host_.steps.current(), at_once);
     if (at_once) return acquire_on_host(range, mode, access, call);
     if (is_capturing(acc_, access.stream))
       fail_capturing(concat(name_of(mode), " '", range.label(), '\''));
@@ -546,12 +538,14 @@ class DeviceStore : public HostStore {
     const Hold hold = device_.acquire(range, mode, access, [&](const Hold& leased) {
       Block& block = *leased.block;
       const std::uint32_t op = leased.mark ? leased.mark.recorder->current_op() : 0;
-      const auto timer = [&] { return leased.mark ? timer_of(device_.steps.current()) : nullptr; };
+      const auto timer = [&] {
+        return leased.mark ? steps_.timer_of(device_.steps.current()) : nullptr;
+      };
       if (timer() != nullptr) timer()->pause(access.stream);
       device_.make_ready(block, mode, call);
       order_.begin_use(block, mode != Mode::read, access.stream, StreamRole::engine);
       if (timer() != nullptr) timer()->resume(access.stream, op);
-      if (leased.mark) add_device_seconds(op);
+      if (leased.mark) steps_.add_device_seconds(op);
       takes_over = mode != Mode::read && block.changed_bytes != block.range.bytes;
       streams_.prepare();
     });
@@ -591,73 +585,10 @@ class DeviceStore : public HostStore {
 
   void release_on_device(const Hold& hold, const Stream& stream) noexcept {
     OpTimer<Acc>* const timer =
-        hold.mark ? timer_of(device_.steps.recording_with(hold.mark)) : nullptr;
+        hold.mark ? steps_.timer_of(device_.steps.recording_with(hold.mark)) : nullptr;
     if (timer != nullptr) timer->note_release(stream);
     order_.end_use(*hold.block, hold.mode != Mode::read, fences_.mark(stream, StreamRole::engine));
     device_.release(hold);
-  }
-
-  // Steps -------------------------------------------------------------------------------------
-
-  static DeviceHistory* extra_of(const StepHistory* history) {
-    return history == nullptr ? nullptr : static_cast<DeviceHistory*>(history->extra.get());
-  }
-  static OpTimer<Acc>* timer_of(const OpenStep* step) {
-    return step != nullptr && step->timed ? &extra_of(step->history.get())->timer : nullptr;
-  }
-
-  template <class Scheduler>
-  OpenStep& begin_device_step(std::string_view name, std::span<const StepAccess> declared,
-                              Scheduler& scheduler, Call& call) {
-    const StepHistory* const known = device_.steps.planner.names.find(name);
-    auto extra = known != nullptr && known->extra
-                     ? std::static_pointer_cast<DeviceHistory>(known->extra)
-                     : std::make_shared<DeviceHistory>(acc_);
-    const bool timed = !extra->timer.in_step();
-    if (timed) extra->timer.begin_step();
-    OpenStep* step = nullptr;
-    try {
-      measure_device(name);
-      std::optional<BlockCounts> quotas;
-      const auto plan = [&](const Trace& trace, std::uint64_t budget_bytes) {
-        BlockFitter<Scheduler> fitter{scheduler, device_pool_.shapes(), quotas.emplace()};
-        return planning_with(fitter)(trace, budget_bytes);
-      };
-      step = &device_.steps.begin_step(name, declared, plan, call);
-      step->history->extra = extra;
-      if (quotas) extra->quotas = std::move(*quotas);
-      device_pool_.set_quotas(step->cursor.plan() != nullptr ? extra->quotas : BlockCounts());
-    } catch (...) {
-      if (timed) extra->timer.end_step(false);
-      if (step != nullptr) device_.steps.end_step(*step, false, call);
-      throw;
-    }
-    step->timed = timed;
-    return *step;
-  }
-
-  /// In the host's step, the device's ops take the time that they took on the device.
-  void add_device_seconds(std::uint32_t op) {
-    OpenStep* const step = host_.steps.current();
-    if (step == nullptr) return;
-    const std::vector<double>& seconds = extra_of(step->above->history.get())->timer.op_seconds();
-    for (std::size_t& next = step->next_device_op; next <= op && next < seconds.size(); ++next) {
-      step->recorder.add_seconds(seconds[next]);
-    }
-  }
-  /// Its own clock counts only from a host lease to the next access.
-  static void time_host_work(OpenStep* step, bool begins) {
-    if (step == nullptr) return;
-    std::exchange(step->host_at_work, begins) ? void(step->recorder.pause())
-                                              : step->recorder.resume();
-  }
-
-  void measure_device(std::string_view name) {
-    copies_.update_gauges();
-    StepHistory* const history = device_.steps.planner.names.find(name);
-    const DeviceHistory* const extra = extra_of(history);
-    if (extra != nullptr && !extra->timer.op_seconds().empty())
-      history->policy.retime(extra->timer.op_seconds());
   }
 
   Acc acc_;
@@ -670,7 +601,8 @@ class DeviceStore : public HostStore {
   CopyStreams<Acc> copies_{acc_, fences_, order_, device_stats_, host_};
   Transfers transfers_{copies_, device_stats_, host_,
                        [this](std::uint64_t bytes) { return passes_through(bytes); }};
-  PlannedTier<DevicePool<Acc>, Transfers> device_;
+  DeviceTier<Acc> device_;
+  DeviceSteps<Acc> steps_{acc_, host_, device_, copies_};
 
   LeaseStreams<Acc> streams_{acc_};
   std::uint64_t passed_bytes_ = 0;

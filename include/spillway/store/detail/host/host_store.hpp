@@ -175,12 +175,13 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     host_.release_blank(hold);
   }
 
-  void prefetch(TensorId id, HostAccess) {
+  void prefetch(TensorId id, HostAccess access) {
     Call call(*this);
-    host_.steps.hint(catalog_.get(id, "prefetch"));
+    host_.steps.hint(catalog_.get(id, "prefetch"), access.pending);
     if (!pool_.has_work()) return;
     call.run_work();  // It has its room once scraps are unmapped.
-    if (const Range range = catalog_.try_get(id); range.tensor != nullptr) host_.steps.hint(range);
+    if (const Range range = catalog_.try_get(id); range.tensor != nullptr)
+      host_.steps.hint(range, access.pending);
   }
 
   void copy_out(TensorId id, std::span<std::byte> to) {

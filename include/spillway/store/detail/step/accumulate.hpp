@@ -12,13 +12,9 @@ namespace spillway::detail {
 /// likely to be needed on the device. Otherwise each term crosses the bus once, and the total
 /// never.
 template <class Store>
-typename Store::Access place_to_add(Store& store, const DType& dtype, const ConstTensorView& term,
+typename Store::Access place_to_add(const DType& dtype, const ConstTensorView& term,
                                     typename Store::Access access) {
   const bool on_device = term.device().kind != DeviceKind::cpu;
-  if (on_device && term.device() != store.device()) {
-    fail(Errc::invalid_argument, "accumulate: the view is on device ", term.device().index,
-         ", but the store on device ", store.device().index);
-  }
   if constexpr (Store::runs_kernels) {
     if (on_device && !access.host && FloatFormat::covers(dtype) &&
         is_aligned(term.data(), term.dtype().block_bytes())) {
@@ -45,6 +41,12 @@ inline std::int64_t piece_to_add(const DType& dtype, const Shape& shape, std::si
 template <class Store, class Take>
 void accumulate(Store& store, TensorId id, const ConstTensorView& term, ReduceOp op,
                 typename Store::Access access, Take take) {
+  if constexpr (Store::is_discrete) {
+    if (term.device().kind != DeviceKind::cpu && term.device() != store.device()) {
+      fail(Errc::invalid_argument, "accumulate: the view is on device ", term.device().index,
+           ", but the store on device ", store.device().index);
+    }
+  }
   const DType dtype = store.with_range(id, "accumulate", [&](const Range& total) {
     check_accumulate(total, term, op);
     total.tensor->check_free(total.bytes(), Mode::update, access.pending, "accumulate");
@@ -59,7 +61,7 @@ void accumulate(Store& store, TensorId id, const ConstTensorView& term, ReduceOp
     const WriteLease total(store, held);
     add_term(dtype, total.bytes(), term.dtype(), values, held.mode == Mode::overwrite);
   } else {
-    access = place_to_add(store, dtype, term, access);
+    access = place_to_add<Store>(dtype, term, access);
     const std::int64_t count = term.shape().elements();
     std::int64_t step = piece_to_add(dtype, term.shape(), store.device_budget().total_bytes);
     if (!access.host && !store.device_has_room(dtype.bytes(step))) {

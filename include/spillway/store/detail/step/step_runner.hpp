@@ -17,7 +17,7 @@ class StepRunner {
  public:
   /// Plans leave up to `slack_bytes` to transfers.
   StepRunner(Residency& tier, std::uint64_t slack_bytes) : planner(tier, slack_bytes), tier_(tier) {
-    loose_hints_.of_hints = true;
+    loose_hints_.of_hints = sweep_hints_.of_hints = true;
     tier_.payer = [this] { return payer(); };
   }
 
@@ -97,7 +97,7 @@ class StepRunner {
     step.threads.clear();
     --open_steps_;
     tier_.let_go(step.hints);
-    if (open_steps_ == 0) tier_.let_go(loose_hints_);
+    if (open_steps_ == 0) tier_.let_go(loose_hints_), tier_.let_go(sweep_hints_);
     step.on_course = step.on_course && completed;
     if (completed) {
       ++tier_.stats.totals.steps;
@@ -127,6 +127,7 @@ class StepRunner {
     ++accesses_;
     if (block.kept_by != nullptr && block.kept_by->of_hints) tier_.let_go(block);
     expire(loose_hints_);
+    expire(sweep_hints_);
     if (step != nullptr) expire(step->hints);
     if (step == nullptr || !record) return {};
     if (block.tensor->growth) step->growing.note_access(tier_.catalog, block, mode);
@@ -173,9 +174,15 @@ class StepRunner {
     }
   }
 
-  void hint(const Range& range) noexcept {
+  /// The hints of an optimizer's `sweep` are for accesses that plans cover. So plans leave them no
+  /// room, and take their place.
+  void hint(const Range& range, bool sweep = false) noexcept {
     if (held_back_) return;
     OpenStep* const step = current();
+    if (sweep && step != nullptr && tier_.transfers.can_write()) {
+      if (step->cursor.plan() != nullptr && step->on_course) return;
+      return void(hint(*range.tensor, range.bytes(), sweep_hints_));
+    }
     hint(*range.tensor, range.bytes(), step != nullptr ? step->hints : loose_hints_);
     note_memory();
   }
@@ -367,6 +374,7 @@ class StepRunner {
   std::uint64_t last_step_ = 0;
   OpenStep* fetching_for_ = nullptr;
   KeptBlocks loose_hints_;  ///< Given outside a step.
+  KeptBlocks sweep_hints_;
   std::size_t recorded_bytes_ = 0;
   std::uint32_t accesses_ = 0;
   bool held_back_ = false;
