@@ -43,8 +43,8 @@ class Optimizer {
   /// into, which reads as zeros now and after each update.
   TensorId add(TensorId parameter, const ParameterOptions& options = {}) {
     group(options.group);
-    if (const TensorInfo info = store_->info(parameter); info.grows) {
-      detail::fail(Errc::invalid_argument, "optimizer: cannot add '", info.name,
+    if (store_->is_growing(parameter)) {
+      detail::fail(Errc::invalid_argument, "optimizer: cannot add '", store_->info(parameter).name,
                    "': it can grow, and its state cannot; make it with create");
     }
     return sweep_->add(parameter, options, steps_);

@@ -103,9 +103,13 @@ class TensorStore {
   }
   TensorInfo info(TensorId id) const {
     return core().with_range(id, "info", [](const Range& range) {
-      return TensorInfo{range.spec().name, range.spec().dtype, range.shape(), range.first_row(),
-                        range.spec().form->grows};
+      return TensorInfo{range.spec().name, range.spec().dtype, range.shape(), range.first_row()};
     });
+  }
+
+  bool is_growing(TensorId id) const {
+    return core().with_range(id, "is_growing",
+                             [](const Range& range) { return range.spec().form->grows; });
   }
 
   /// Rows `begin` up to `end` of dim 0, as an id like any other. The same rows give the same id.

@@ -46,7 +46,6 @@ struct TensorInfo {
   Shape shape{};
   /// Where a range begins in its tensor. A rank's rows count as a tensor; `LocalPart` places them.
   std::int64_t first_row = 0;
-  bool grows = false;  ///< It was made with `create_growing`.
 };
 
 /// What this rank keeps of a tensor or a range.

@@ -65,9 +65,10 @@ template <class Lanes>
 struct Exact {
   using Value = typename Lanes::Value;
 
-  Value value{};
+  Value value;
 
-  Exact() = default;
+  [[gnu::always_inline]] Exact()
+      : value{} {}  // Were it defaulted, nvcc would compile it for the device.
   [[gnu::always_inline]] Exact(typename Lanes::Scalar each) : value(each - Value{}) { hide(); }
   // With these it is returned in memory, whatever vector registers the build has.
   [[gnu::always_inline]] Exact(const Exact& other) : value(other.value) {}
