@@ -156,7 +156,8 @@ template <class Store>
 double steady_traffic() {
   constexpr int count = 64, steps = 4;
   constexpr std::size_t weight_bytes = count * 16_KiB;
-  const std::array slow_bus{LinkPoint{1000, 1}};  // So that plans do not depend on the clocks.
+  const std::array slow_bus{LinkPoint{1000, 1},
+                            LinkPoint{2000, 2}};  // So that plans do not depend on the clocks.
   Store store({.budget = 32_MiB, .device_budget = weight_bytes / 2},
               PrefetchScheduler(LatencyBandwidth(slow_bus)));
   Layers layers(store, count, DType::f32, {}, 16);
