@@ -1,7 +1,7 @@
 // The library under nvcc, in one program since each takes long to compile.
-//   (no argument)  the store, the swapper and the optimizer, between real kernels that are late on
-//   purpose arithmetic     the kernels' arithmetic, on the host bench FILE     the benchmark, which
-//   leaves a model in FILE
+// - With no argument: the store, the swapper and the optimizer, between kernels that are late.
+// - `arithmetic`: the kernels' arithmetic, on the host.
+// - `bench FILE`: the benchmark, which leaves a model in FILE.
 #include <cstdio>
 #include <stdexcept>
 #include <string>
