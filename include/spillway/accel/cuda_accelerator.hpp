@@ -222,11 +222,14 @@ class CudaAccelerator {
     return graph;
   }
 
-  /// Whether work that is queued on `stream` now goes into a graph, be it the engine's own.
+  /// Whether work that is queued on `stream` now goes into a graph, be it the engine's own, or
+  /// ruins one, as work on the default stream does while a blocking stream is captured.
   bool is_capturing(const Stream& stream) const {
     const Scope scope(current_device());
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    detail::check_cuda(cudaStreamIsCapturing(stream.native(), &status), "looking at a stream");
+    const cudaError_t result = cudaStreamIsCapturing(stream.native(), &status);
+    if (!detail::cuda_succeeded(result) && result == cudaErrorStreamCaptureImplicit) return true;
+    detail::check_cuda(result, "looking at a stream");
     return status != cudaStreamCaptureStatusNone;
   }
 

@@ -147,6 +147,23 @@ TEST_CASE("a lease that is released in a capture lasts until that ends", "[doubl
   CHECK(rig.right());
 }
 
+TEST_CASE("a release on the default stream spares the capture of a blocking stream") {
+  const gpu::Session session;
+  GpuRig rig(1_MiB, 8_KiB);
+  const TensorId id = rig.store.create("w", DType::u8, {4_KiB});
+  cudaStream_t blocking = nullptr;
+  REQUIRE(cudaStreamCreate(&blocking) == cudaSuccess);
+  auto lease = rig.store.read(id);
+  const auto work = [&](const auto&) {
+    lease.release();
+    CHECK(rig.store.is_leased(id));
+    check_error(Errc::invalid_argument, [&] { return rig.store.read(id); }, "capturing");
+  };
+  CHECK_NOTHROW(rig.acc.capture(work, blocking));
+  CHECK_FALSE(rig.store.is_leased(id));
+  CHECK(cudaStreamDestroy(blocking) == cudaSuccess);
+}
+
 TEST_CASE("the device of managed memory is the runtime's answer, not DLPack's", "[double]") {
   const gpu::Session session;
   const auto memory = CudaAccelerator(1).allocate({.bytes = 4});

@@ -281,7 +281,11 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
                                      const cudaGraphEdgeData**,
 #endif
                                      size_t*) {
-  return stream_call("cudaStreamGetCaptureInfo", stream, [&](Machine&, Lock&, Queue& queue) {
+  return stream_call("cudaStreamGetCaptureInfo", stream, [&](Machine& m, Lock&, Queue& queue) {
+    for (const auto& [handle, other] : m.queues) {
+      if (queue.legacy && other->blocking && other->capture && other->device == queue.device)
+        return cudaErrorStreamCaptureImplicit;
+    }
     *status = !queue.capture          ? cudaStreamCaptureStatusNone
               : queue.capture->ruined ? cudaStreamCaptureStatusInvalidated
                                       : cudaStreamCaptureStatusActive;
