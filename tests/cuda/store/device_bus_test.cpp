@@ -1,4 +1,6 @@
 // What crosses the bus, in what order, and who waits for it.
+#include <thread>
+
 #include <spillway/core/dlpack.hpp>
 
 #include "rig.hpp"
@@ -145,6 +147,31 @@ TEST_CASE("a lease that is released in a capture lasts until that ends", "[doubl
   CHECK(same_bytes(gpu::download(rig.first.stream.native(), target.data(), 4_KiB),
                    random_bytes(4_KiB, 1)));
   CHECK(rig.right());
+}
+
+TEST_CASE("the store's thread does not end such a lease before the replay", "[double]") {
+  const gpu::Session session(idle_device);
+  GpuRig rig(1_MiB, 1_MiB);
+  const TensorId id = rig.store.create("w", DType::u8, {4_KiB});
+  const TensorId ahead = rig.store.create("ahead", DType::u8, {256_KiB});
+  const auto target = rig.acc.allocate({.bytes = 4_KiB});
+  rig.fill(id, 1, rig.host);
+  rig.fill(ahead, 2, rig.host);
+  auto lease = rig.store.read(id, rig.first);
+  rig.store.prefetch(ahead);  // It is too much for the bus, so the thread keeps polling.
+  const auto graph = rig.acc.capture(
+      [&](const auto& stream) {
+        rig.acc.copy({target.data(), lease.view().data(), 4_KiB}, stream);
+        lease.release();
+      },
+      rig.first.stream);
+  const std::size_t polls = fake_cuda::calls("cudaEventQuery");
+  while (fake_cuda::calls("cudaEventQuery") < polls + 10) std::this_thread::yield();
+  rig.acc.replay(graph, rig.first.stream);
+  rig.fill(id, 3, rig.second);
+  rig.acc.synchronize(rig.second.stream);
+  CHECK(same_bytes(gpu::download(rig.first.stream.native(), target.data(), 4_KiB),
+                   random_bytes(4_KiB, 1)));
 }
 
 TEST_CASE("a release on the default stream spares the capture of a blocking stream") {

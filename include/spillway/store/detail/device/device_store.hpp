@@ -366,8 +366,13 @@ class DeviceStore : public HostStore {
   /// Takes in what has ended, and starts what that allows. Returns whether anything changed. A
   /// failure is left to the calls that wait, which meet it again if it lasts.
   bool advance() noexcept {
+    if (!closed_) release_held();
+    return move_copies();
+  }
+  /// The part that the store's thread does too. Were it to end a lease that was released in a
+  /// capture, that could be before the engine has queued the replay.
+  bool move_copies() noexcept {
     if (closed_) return false;
-    release_held();
     const std::size_t used = pool_.used_bytes();
     bool changed = host_.collect();
     device_failing_ = true;
@@ -385,7 +390,7 @@ class DeviceStore : public HostStore {
 
   void finish_call(Lock& lock) noexcept {
     do {
-      if (transfers_.running()) advance();
+      if (transfers_.running()) move_copies();
     } while (run_work(lock));
     if (needs_moving()) wake_.notify_one();
   }
@@ -422,7 +427,7 @@ class DeviceStore : public HostStore {
       lock.unlock();
       std::this_thread::sleep_for(poll_interval);
       lock.lock();
-      advance();
+      move_copies();
       finish_call(lock);
     }
   }
