@@ -185,7 +185,7 @@ foreach name, how : tests
       args: [on_ranks, test_gpu, '-#', how['filter'].replace('@RANKS@', '~[double]')],
       suite: 'gpu',
       is_parallel: on_ranks.length() == 0,
-      timeout: 240,
+      timeout: 120,
     )
   endif
 endforeach

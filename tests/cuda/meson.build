@@ -55,6 +55,7 @@ nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: false)
 if nvcc.found() and get_option('b_sanitize') == 'none'
   nvcc_flags = ['-std=c++20', '--expt-relaxed-constexpr', '-Werror=all-warnings']
   nvcc_flags += gpu_only ? ['-O2'] : []
+  nvcc_flags += gpu_only and find_program('nvidia-smi', required: false).found() ? ['-arch=native'] : []
   nvcc_flags += cublas_dep.found() ? ['-DSPILLWAY_TEST_WITH_CUBLAS'] : []
   nvcc_flags += ['-I', meson.project_source_root() / 'include', '-I', meson.current_source_dir() / '..']
   nvcc_flags += liburing_dep.type_name() == 'pkgconfig' ? ['-DSPILLWAY_WITH_LIBURING'] : []

@@ -153,14 +153,14 @@ TEST_CASE("a step that the device has no room for changes nothing") {
 /// Gives the bytes that cross the bus in a steady step, over those of the weights. An eighth of the
 /// state fits the device, which is half of the weights.
 template <class Store>
-double steady_traffic() {
+double steady_traffic(const DType& dtype = DType::f32, bool state_on_host = false) {
   constexpr int count = 64, steps = 4;
   constexpr std::size_t weight_bytes = count * 16_KiB;
   const std::array slow_bus{LinkPoint{1000, 1},
                             LinkPoint{2000, 2}};  // So that plans do not depend on the clocks.
   Store store({.budget = 32_MiB, .device_budget = weight_bytes / 2},
               PrefetchScheduler(LatencyBandwidth(slow_bus)));
-  Layers layers(store, count, DType::f32, {}, 16);
+  Layers layers(store, count, dtype, {.state_on_host = state_on_host}, 16);
   const auto moved = [] {
     return fake_cuda::counts().bytes_to_device + fake_cuda::counts().bytes_to_host;
   };
@@ -186,6 +186,10 @@ TEST_CASE("a steady training step has no host wait in its passes, and moves litt
   // In kernels: the weights go up twice and down once, and the gradients and both moments go each
   // way. What the device holds is spared three trips at best.
   CHECK(steady_traffic<KernelStore>() <= 1.1 * (9 - 3 * 0.5));
+  // Of bf16, the weights are half the size. They go down and up once, and a master goes each way.
+  CHECK(steady_traffic<KernelStore>(DType::bf16) <= 1.1 * (9 - 2 * 0.5));
+  // Kernels read pinned state by themselves, so only the weights and the gradients are copied.
+  CHECK(steady_traffic<KernelStore>(DType::bf16, true) <= 3);
 }
 
 TEST_CASE("the GPU benchmark's cases run") {
