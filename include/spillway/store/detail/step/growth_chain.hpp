@@ -53,7 +53,7 @@ class GrowthChain {
       const Growth& growth = *tensor->growth;
       // Rows that are yet to be written would outdate the block.
       const std::uint64_t end = growth.read_to_end ? growth.written_end : growth.read.end();
-      const Extent range = overlap_of({growth.read.offset, most_bytes}, {0, std::min(end, growth.written_end)});
+      const Extent range = overlap_of(Extent{growth.read.offset, most_bytes}, {0, std::min(end, growth.written_end)});
       if (count >= 2 && wanted_bytes_ + range.bytes > bytes) return;
       wanted_bytes_ += tensor->room_for(range);
       if (!due_ && range.bytes != 0) due_ = !fetch(*tensor, range);
