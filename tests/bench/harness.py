@@ -1,6 +1,7 @@
 """What the benchmark drivers share: running programs in turns, fio, and tables."""
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -39,6 +40,31 @@ def fio_gbps(path, mode, size):
     command = ["fio", "--name=pass", f"--filename={path}", f"--rw={mode}", f"--size={size}"]
     command += ["--readonly"] if mode == "read" else []
     return run_json(*command, *options.split(), env=HUGE_PAGES)["jobs"][0][mode]["bw_bytes"] / 1e9
+
+
+@contextlib.contextmanager
+def memory_cgroup(limit):
+    """Yield the folder of a new child cgroup with that limit, or None if there is none."""
+    if limit is None:
+        yield None
+        return
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    if "memory" in groups:
+        group, knob = Path(f"/sys/fs/cgroup/memory{groups['memory']}"), "memory.limit_in_bytes"
+    else:
+        group, knob = Path(f"/sys/fs/cgroup{groups.get('', '/')}"), "memory.max"
+    group /= f"spillway-bench-{os.getpid()}"
+    try:
+        try:
+            group.mkdir()
+            (group / knob).write_text(str(limit))
+        except OSError:
+            yield None
+        else:
+            yield group
+    finally:
+        with contextlib.suppress(OSError):
+            group.rmdir()
 
 
 def interleaved_medians(contenders, rounds):

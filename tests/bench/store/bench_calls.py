@@ -65,7 +65,10 @@ def conversations(run, args):
 
 def warm(run, args):
     got = h.interleaved_medians({"warm": partial(run, "warm")}, args.rounds)["warm"]
-    yield "a warm file's first pass, over pread", h.at_most(got["seconds"] / got["pread_seconds"], 1.2)
+    yield (
+        "a warm file's first pass, over pread",
+        h.at_most(got["seconds"] / got["pread_seconds"], 1.2),
+    )
 
 
 def alignment(run, args):

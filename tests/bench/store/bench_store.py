@@ -39,23 +39,8 @@ def aligned_copy(model, folder):
 @contextlib.contextmanager
 def memory_limit(limit):
     """Yield a function that moves its caller into a new child cgroup, or None if there is none."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
-    if "memory" in groups:
-        group, knob = Path(f"/sys/fs/cgroup/memory{groups['memory']}"), "memory.limit_in_bytes"
-    else:
-        group, knob = Path(f"/sys/fs/cgroup{groups.get('', '/')}"), "memory.max"
-    group /= f"spillway-bench-{os.getpid()}"
-    try:
-        try:
-            group.mkdir()
-            (group / knob).write_text(str(limit))
-        except OSError:
-            yield None
-        else:
-            yield lambda: (group / "cgroup.procs").write_text("0")
-    finally:
-        with contextlib.suppress(OSError):
-            group.rmdir()
+    with h.memory_cgroup(limit) as group:
+        yield group and (lambda: (group / "cgroup.procs").write_text("0"))
 
 
 def run_gpt2(args, model, tokens, *flags, steps=None, **options):

@@ -1,0 +1,79 @@
+"""Chooses how each kind of op runs on stored tensors."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+
+from . import _copies, _rows, _views
+from ._elementwise import elementwise, equal, one_by_one, overwrite
+from ._errors import Unsupported
+from ._run import compute, mutate, written_arguments
+from ._tensor import Handler, Op, Stored
+
+aten = torch.ops.aten
+_Key = torch._C.DispatchKey
+
+_BY_NAME: dict[str, Handler] = {
+    "aten::embedding": _rows.embedding,
+    "aten::_embedding_bag": _rows.embedding_bag,
+    "aten::_embedding_bag_forward_only": _rows.embedding_bag,
+    "aten::index.Tensor": _rows.index,
+    "aten::index_select": _rows.index_select,
+    "aten::_grouped_mm": _rows.grouped_mm,
+    "aten::_to_copy": _copies.copy,
+    "aten::clone": _copies.copy,
+    "aten::cat": _copies.join,
+    "aten::stack": _copies.join,
+    "aten::equal": equal,
+    "aten::copy_": overwrite,
+    "aten::zero_": overwrite,
+    "aten::fill_.Scalar": overwrite,
+    "aten::_unsafe_view": _views.view,
+    "aten::_has_compatible_shallow_copy_type": lambda _, args, __: all(
+        isinstance(each, Stored) for each in args
+    ),
+}
+
+
+def _refuse_collective(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+    raise Unsupported(f"spillway: torch.distributed cannot send a stored tensor ({func})")
+
+
+def _decompose(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Under inference_mode. Views are tracked as for a plain weight, since matmul asks."""
+    with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+        return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def _is_composite(name: str) -> bool:
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    own = _Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd
+    return has_kernel(name, _Key.CompositeImplicitAutograd) and not any(
+        has_kernel(name, key) for key in own
+    )
+
+
+def handler_for(func: Op) -> Handler:
+    name: str = func.name()
+    base = name.partition(".")[0]
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if "c10d" in func.namespace:
+        return _refuse_collective
+    if _is_composite(name):
+        return _decompose
+    if torch.Tag.inplace_view in func.tags:
+        return _views.view_in_place
+    if func.is_view:
+        return _views.view
+    if func.namespace == "aten" and (base.endswith("_like") or base.startswith("aten::new_")):
+        return _copies.like
+    if base.startswith(("aten::_foreach_", "aten::_amp_foreach_")) or (
+        base.startswith("aten::_fused_") and str(func._schema.arguments[0].type) == "List[Tensor]"
+    ):
+        return one_by_one
+    if torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags:
+        return elementwise
+    return mutate if written_arguments(func) else compute

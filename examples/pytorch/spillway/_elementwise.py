@@ -1,0 +1,194 @@
+"""Ops that treat each element alone. They go by tiles, so their tensors need not fit."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from ._buffer import OVERWRITE, READ, UPDATE, Place, zeros
+from ._loading import is_loading
+from ._run import Arguments, Keywords, call, compute, mapped, mutate, tensors_in, written_by
+from ._tensor import Op, Stored, wrap
+from ._tiles import cuts
+
+aten = torch.ops.aten
+
+
+def _same_layout(tensors: list[torch.Tensor], model: Place) -> bool:
+    return model.is_dense() and all(
+        each.dim() == 0 or (each.shape == model.shape and model.has_strides(each.stride()))
+        for each in tensors
+    )
+
+
+def _in_step(tensors: list[torch.Tensor], written: list[torch.Tensor]) -> bool:
+    """Whether tile n of what is written is no other tile of any operand."""
+    starts = {}
+    for each in written:
+        if each.dim() == 0:
+            return False
+        if isinstance(each, Stored):
+            starts[each._place.buffer] = each._place.offset, each.dtype
+    return all(
+        starts.get(each._place.buffer, own := (each._place.offset, each.dtype)) == own
+        and (each.dim() > 0 or each._place.buffer not in starts)
+        for each in tensors_in(tensors)
+    )
+
+
+def _run_tile(
+    func: Op, args: Arguments, kwargs: Keywords, modes: dict[Any, int], begin: int, end: int
+) -> Any:
+    leases: dict[Any, torch.Tensor] = {}
+
+    def tile(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, Stored):
+            offset = int(tensor.storage_offset()) + begin
+            return tensor.as_strided((end - begin,), (1,), offset) if tensor.dim() else tensor
+        place = tensor._place
+        if not place.shape:
+            return place.lease()
+        key = place.buffer, place.offset, place.dtype
+        if key not in leases:
+            leases[key] = place.elements(begin, end).lease(modes.get(place.buffer, READ))
+        return leases[key]
+
+    try:
+        out = call(func, args, kwargs, tile, torch.Tensor)
+        return None if func._schema.is_mutable else out
+    finally:
+        leases.clear()
+
+
+def _by_tiles(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> Any:
+    pool = model.buffer.pool
+    modes = {each._place.buffer: UPDATE for each in written_by(func, args, kwargs)}
+    for buffer in modes:
+        buffer.prepare_write()
+    chunked = not pool.on_cuda and not func.name().startswith("aten::_fused_")
+    results: list[torch.Tensor] = []
+    form: Any = None
+    for begin, end in cuts(model.numel, pool.tile_elements, chunked):
+        outs = _run_tile(func, args, kwargs, modes, begin, end)
+        if outs is not None:
+            pool.heap.note_temporary((end - begin) * model.dtype.itemsize)
+        if begin == 0:
+            form = mapped(lambda out: _result_like(model, out.dtype), outs, torch.Tensor)
+            results = tensors_in([form], torch.Tensor)
+        for result, out in zip(results, tensors_in([outs], torch.Tensor)):
+            if isinstance(result, Stored):
+                result._place.elements(begin, end).lease(OVERWRITE).copy_(out)
+            else:
+                result.as_strided((end - begin,), (1,), begin).copy_(out)
+    if func._schema.is_mutable and func._schema.returns:
+        written = written_by(func, args, kwargs, torch.Tensor)
+        return written[0] if len(written) == 1 else tuple(written)
+    return form
+
+
+def _result_like(model: Place, dtype: torch.dtype) -> torch.Tensor:
+    """An optimizer's temporaries are as large as a weight, so they are stored too."""
+    pool = model.buffer.pool
+    if pool.can_swap and pool.steps.local.optimizing:
+        return wrap(zeros(pool, f"temporary of {model.numel}", dtype, model.shape, model.stride))
+    return torch.empty_strided(model.shape, model.stride, dtype=dtype, device=pool.device)
+
+
+def elementwise(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    for each in tensors_in([*args, *kwargs.values()]):
+        if each._place.is_large():
+            tensors = tensors_in([*args, *kwargs.values()], torch.Tensor)
+            written = written_by(func, args, kwargs, torch.Tensor)
+            strided = all(tensor.layout == torch.strided for tensor in tensors)
+            if strided and _same_layout(tensors, each._place) and _in_step(tensors, written):
+                return _by_tiles(func, args, kwargs, each._place)
+            break
+    return (mutate if func._schema.is_mutable else compute)(func, args, kwargs)
+
+
+def overwrite(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    """copy_, fill_ and zero_, which need not fetch what they replace."""
+    target, source = args[0], args[1] if len(args) > 1 else 0
+    if not isinstance(target, Stored):
+        if target.shape != source.shape or target.layout != torch.strided or target.is_meta:
+            return mutate(func, args, kwargs)
+        return source._place.read_into(target, True)
+    place = target._place
+    if not isinstance(source, torch.Tensor):
+        source = func._op(torch.empty((), dtype=place.dtype, device="cpu"), *args[1:])
+    elif (
+        source.shape != place.shape
+        or source.layout != torch.strided
+        or source.is_meta
+        or (isinstance(source, Stored) and source._place.buffer is place.buffer)
+    ):
+        return mutate(func, args, kwargs)
+    if not place.is_dense():
+        return mutate(func, args, kwargs)
+    place.buffer.prepare_write()
+    if isinstance(source, Stored):
+        origin = source._place
+        if not origin.has_strides(place.stride):
+            return mutate(func, args, kwargs)
+        for tile in place.tiles():
+            begin = tile.offset - place.offset
+            tile.replace(origin.elements(begin, begin + tile.numel).lease())
+    else:
+        place.write(source.expand(place.shape))
+    return target
+
+
+def equal(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    """Loaders ask this of tied weights."""
+    if not all(isinstance(each, Stored) and each.dim() for each in args):
+        return compute(func, args, kwargs)
+    a, b = (each._place for each in args)
+    if not _same_layout(list(args), a):
+        return compute(func, args, kwargs)
+    if is_loading() and (a.buffer, a.offset, a.dtype) == (b.buffer, b.offset, b.dtype):
+        return True
+    return all(
+        func._op(a.elements(*cut).lease(), b.elements(*cut).lease())
+        for cut in cuts(a.numel, a.buffer.pool.tile_elements)
+    )
+
+
+@functools.cache
+def _is_elementwise(func: Op) -> bool:
+    name = func.name().partition(".")[0].removeprefix("aten::")
+    if name.startswith("_fused_") or name in ("_foreach_copy_", "_foreach_zero_"):
+        return True
+    single = getattr(aten, name.removeprefix("_foreach_"), None)
+    return (
+        name.startswith("_foreach_")
+        and name != "_foreach_max"
+        and single is not None
+        and any(torch.Tag.pointwise in getattr(single, each).tags for each in single.overloads())
+    )
+
+
+def one_by_one(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    """An op over lists of parameters would lease the whole model at once."""
+    count = len(args[0])
+    named = [(each.name, value) for each, value in zip(func._schema.arguments, args)]
+    lists = {
+        name
+        for name, value in [*named, *kwargs.items()]
+        if name == "scalars" or (type(value) in (list, tuple) and len(value) > 0)
+    }
+    if any(len(value) != count for name, value in [*named, *kwargs.items()] if name in lists):
+        raise RuntimeError(f"{func}: its lists must have the same number of elements")
+    run = elementwise if _is_elementwise(func) else mutate
+    outs = [
+        run(
+            func,
+            tuple(value[i : i + 1] if name in lists else value for name, value in named),
+            {name: value[i : i + 1] if name in lists else value for name, value in kwargs.items()},
+        )
+        for i in range(count)
+    ]
+    if type(outs[0]) is tuple:
+        return tuple([each for part in parts for each in part] for parts in zip(*outs))
+    return None if outs[0] is None else [out[0] for out in outs]

@@ -1,0 +1,127 @@
+"""Ops that use a few rows of a table, or a few experts, and read only those."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ._buffer import READ, Place
+from ._run import Arguments, Keywords, compute, mapped
+from ._tensor import Op, Stored
+
+# Rows of this size are experts, which are worth caching.
+_CACHED_ROW_BYTES = 64 << 10
+_BAG_OF_MAXIMA = 2
+
+
+def _fill_with_rows(table: Place, rows: list[int], out: torch.Tensor) -> None:
+    table = table.resolved()
+    buffer, row = table.buffer, out[0].numel()
+    recipe = buffer.recipe
+    aligned = table.is_whole() and table.offset == 0 and table.shape[0] == buffer.rows
+    if buffer.bytes is not None and aligned and out[0].nbytes < _CACHED_ROW_BYTES:
+        to = torch.utils.dlpack.to_dlpack(out.view(len(rows), row).view(torch.uint8))
+        buffer.bytes.gather_rows(rows, to, buffer.pool.stream())
+    elif recipe is not None and aligned and recipe.is_cast_to(table.dtype):
+        source = recipe.parts[0].like(table.shape, table.stride, recipe.parts[0].offset)
+        out.copy_(_gather(source, rows))
+    else:
+        parts = [table.narrow(0, each, each + 1) for each in rows]
+        for part in parts:
+            part.prefetch()
+        for at, part in enumerate(parts):
+            part.read_into(out[at : at + 1])
+
+
+def _gather(table: Place, rows: list[int]) -> torch.Tensor:
+    device = table.buffer.pool.device
+    out = torch.empty((len(rows), *table.shape[1:]), dtype=table.dtype, device=device)
+    if rows:
+        _fill_with_rows(table, rows, out)
+    return out
+
+
+def _compact(
+    table: Any, indices: Any, wraps: bool = False
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """A plain table of the rows in use, and the indices into that."""
+    if not (
+        isinstance(table, Stored)
+        and table.dim() > 0
+        and table.numel() > 0
+        and table.is_contiguous()
+        and indices is not None
+        and indices.dtype in (torch.int32, torch.int64)
+        and indices.numel() > 0
+    ):
+        return None
+    place, size = table._place, table.shape[0]
+    if place.buffer.pool.steps.local.step is None:
+        place.buffer.pool.steps.note_stray_access()
+    indices = mapped(Stored.plain, indices)
+    if wraps:
+        indices = torch.where(indices < 0, indices + size, indices)
+    unique, inverse = torch.unique(indices, return_inverse=True)
+    rows = unique.tolist()
+    if rows[0] < 0 or rows[-1] >= size:
+        raise IndexError(f"index out of range in self: '{place.buffer.name}' has {size} rows")
+    return _gather(place, rows), torch.empty_like(indices).copy_(inverse)
+
+
+def embedding(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    small = _compact(*args[:2])
+    return compute(func, args, kwargs) if small is None else func._op(*small)
+
+
+def embedding_bag(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    # The maxima's rows and the padding row are named by their places in the whole table.
+    names_rows = (len(args) > 4 and args[4] == _BAG_OF_MAXIMA) or (len(args) > 8 and args[8] >= 0)
+    small = None if names_rows else _compact(*args[:2])
+    return compute(func, args if small is None else (*small, *args[2:]), kwargs)
+
+
+def index(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    table, (first, *rest) = args
+    small = _compact(table, first, wraps=True)
+    return compute(func, args if small is None else (small[0], [small[1], *rest]), kwargs)
+
+
+def index_select(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    table, dim, indices = args
+    small = _compact(table, indices) if dim in (0, -table.dim()) else None
+    return compute(func, args, kwargs) if small is None else func._op(small[0], 0, small[1])
+
+
+def grouped_mm(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    """Rows of `tokens` times the experts that `ends` deals them to."""
+    tokens, experts, ends, *rest = (*args, None)
+    if isinstance(tokens, Stored) or ends is None or (tokens.dim(), experts.dim()) != (2, 3):
+        return compute(func, args, kwargs)
+    bounds = [0, *ends.tolist()]
+    used = [
+        (experts._place.narrow(0, expert, expert + 1), begin, end)
+        for expert, (begin, end) in enumerate(zip(bounds, bounds[1:]))
+        if begin < end
+    ]
+    well_formed = len(ends) == len(experts) and bounds == sorted(bounds)
+    if not used or not well_formed or bounds[-1] > len(tokens) or rest[0] is not None:
+        return compute(func, args, kwargs)
+    for place, _, _ in used:
+        place.prefetch()
+    parts = [
+        func._op(
+            tokens[begin:end],
+            place.lease(READ, False),
+            ends.new_tensor([end - begin]),
+            *args[3:],
+            **kwargs,
+        )
+        for place, begin, end in used
+    ]
+    width, padded = parts[0].shape[1], parts[0].stride(0)
+    out = parts[0].new_zeros(len(tokens) * padded)
+    out = out.as_strided((len(tokens), width), (padded, 1))
+    for part, (_, begin, end) in zip(parts, used):
+        out[begin:end] = part
+    return out

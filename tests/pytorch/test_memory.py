@@ -1,0 +1,48 @@
+"""What the whole process takes. Each figure is a rise in resident memory."""
+
+import ctypes
+
+import pytest
+import torch
+from common import MIB, both, growth_of, save_seeded, size_of, tokens
+from test_training import trainer_for
+
+BUDGET = 8 * MIB
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 10}
+    return save_seeded(tmp_path_factory.mktemp("large"), **sizes)  # 92 MiB
+
+
+def assert_small(model, work):
+    ctypes.CDLL(None).malloc_trim(0)  # Or what earlier tests freed would hide the rise.
+    assert growth_of(work) < BUDGET + size_of(model) / 2
+
+
+def test_saving(make_store, folder, tmp_path):
+    model = both(make_store(BUDGET), folder)[0]
+    assert_small(model, lambda: model.save_pretrained(tmp_path / "out"))
+    assert_small(model, lambda: torch.save(model.state_dict(), tmp_path / "out.pt"))
+    assert_small(model, lambda: model.double().save_pretrained(tmp_path / "out"))
+
+
+def test_autocast_keeps_no_copy_of_the_weights(make_store, folder):
+    model = both(make_store(BUDGET, swap=False), folder)[0]
+
+    def forward():
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(tokens(1, 4))
+
+    forward()
+    ctypes.CDLL(None).malloc_trim(0)
+    assert growth_of(forward) < size_of(model) / 4
+
+
+def test_trainer_trains_resumes_and_loads_its_best_model(make_store, folder, tmp_path):
+    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
+    for checkpoint in (None, str(tmp_path / "checkpoint-2")):
+        model = both(make_store(BUDGET), folder)[0]
+        trainer = trainer_for(model, tmp_path, **best)
+        assert_small(model, lambda: trainer.train(checkpoint))  # noqa: B023

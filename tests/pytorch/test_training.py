@@ -1,0 +1,302 @@
+"""The resident run's losses and weights."""
+
+import copy
+from functools import partial
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from common import KIB, MIB, all_stored, assert_same, both, mlp, noise, save_seeded, tokens
+from spillway import Stored
+from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_seeded(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+
+
+def train(model, optimizer, steps=3, micro_batches=1, autocast=False):
+    torch.manual_seed(2)
+    seen = []
+    for step in range(steps):
+        for part in range(micro_batches):
+            ids = tokens(4, 24, seed=10 * step + part)
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                loss = model.train()(ids, labels=ids, use_cache=False).loss
+            loss.backward()
+            seen.append(loss)
+        seen.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5))
+        optimizer.step()
+        optimizer.zero_grad()
+    return seen, model.state_dict()
+
+
+def check(store, models, make_optimizer=optim.AdamW, **options):
+    optimizers = [make_optimizer([p for p in m.parameters() if p.requires_grad]) for m in models]
+    assert_same(*(train(m, o, **options) for m, o in zip(models, optimizers)))
+    state = [value for each in optimizers[0].state.values() for value in each.values()]
+    assert all_stored(each for each in state if torch.is_tensor(each) and each.dim())
+    stats = store.stats()
+    assert stats["peak_bytes"] <= stats["budget_bytes"] < stats["bytes_written"]
+
+
+OPTIMIZERS = {
+    "AdamW": optim.AdamW,
+    "AdamW, fused": partial(optim.AdamW, fused=True, amsgrad=True),
+    "AdamW, foreach": partial(optim.AdamW, foreach=True),
+    "SGD": partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
+    "SGD, fused": partial(optim.SGD, lr=0.1, momentum=0.9, fused=True),
+    "Adafactor": optim.Adafactor,
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizers(make_store, folder, name):
+    store = make_store(512 * KIB)
+    check(store, both(store, folder), OPTIMIZERS[name])
+
+
+ALL = [name for name in optim.__all__ if name[0].isupper() and name not in ("Optimizer",)]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_every_optimizer_of_torch(make_store, name):
+    def run(model):
+        optimizer = getattr(optim, name)(model.parameters(), lr=0.01)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = model(tokens(16)).square().mean()
+            loss.backward()
+            return loss
+
+        return [optimizer.step(closure) for _ in range(3)], model.state_dict()
+
+    torch.manual_seed(0)
+    sparse = name == "SparseAdam"
+    layers = [] if sparse else [nn.Linear(48, 48, bias=False) for _ in range(2)]
+    model = nn.Sequential(nn.Embedding(500, 48, sparse=sparse), *layers)
+    assert_same(run(make_store(512 * KIB).offload(copy.deepcopy(model))), run(model))
+
+
+@pytest.mark.parametrize("options", [{"micro_batches": 3}, {"autocast": True}], ids=str)
+def test_accumulation_and_autocast(make_store, folder, options):
+    store = make_store(512 * KIB)
+    check(store, both(store, folder), **options)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(make_store, folder, reentrant):
+    store = make_store(512 * KIB)
+    models = both(store, folder, attention_dropout=0.1)
+    for model in models:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    check(store, models)
+
+
+def test_experts_train(make_store, tmp_path):
+    store = make_store("1MiB")
+    folder = save_seeded(tmp_path / "m", "mixtral", num_local_experts=4, num_hidden_layers=3)
+    check(store, both(store, folder))
+
+
+def with_lora(model, **options):
+    torch.manual_seed(3)
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", **options))
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=str)
+def test_lora(make_store, folder, tmp_path, options):
+    source = (folder / "model.safetensors").read_bytes()
+    store = make_store(512 * KIB)
+    models = [with_lora(each, **options) for each in both(store, folder)]
+    check(store, models)
+    models[0].save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(both(store, folder)[0], tmp_path / "adapter")
+    assert_same(loaded(tokens(1, 5)).logits, models[1].eval()(tokens(1, 5)).logits)
+    merged = [model.merge_and_unload() for model in models]
+    assert_same(*[(model(tokens(1, 5)).logits, model.state_dict()) for model in merged])
+    assert all_stored(merged[0].parameters())
+    assert (folder / "model.safetensors").read_bytes() == source
+
+
+def test_swapping_adapters(make_store, folder):
+    outputs = []
+    stored, resident = both(make_store(512 * KIB), folder)
+    for base in (stored, resident):
+        model = with_lora(base, init_lora_weights=False)
+        first = model(tokens(1, 5)).logits
+        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        model.add_adapter("other", config)
+        model.set_adapter("other")
+        model.delete_adapter("default")
+        outputs.append((first, model(tokens(1, 5)).logits))
+    assert_same(*outputs)
+    assert all_stored(stored.parameters())
+
+
+def trainer_for(model, folder, **options):
+    data = [{"input_ids": ids, "labels": ids} for ids in tokens(16, 12)]
+    arguments = hf.TrainingArguments(
+        folder,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        max_steps=4,
+        save_steps=2,
+        logging_steps=1,
+        learning_rate=1e-3,
+        use_cpu=True,
+        disable_tqdm=True,
+        report_to=[],
+        **options,
+    )
+    return hf.Trainer(model, arguments, train_dataset=data, eval_dataset=data[:2])
+
+
+def logged(trainer):
+    steps = [each for each in trainer.state.log_history if "loss" in each]
+    return [(each["loss"], each["grad_norm"]) for each in steps]
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, with_lora], ids=["full", "lora"])
+def test_trainer_resumes(make_store, folder, tmp_path, prepare):
+    store = make_store(512 * KIB)
+    stored, resident = map(prepare, both(store, folder))
+    best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
+    trainers = [
+        trainer_for(stored, tmp_path / "a", dataloader_num_workers=1, **best),
+        trainer_for(resident, tmp_path / "b", dataloader_num_workers=1, **best),
+        trainer_for(prepare(both(store, folder)[0]), tmp_path / "a", **best),
+    ]
+    trainers[0].train()
+    trainers[1].train()
+    trainers[2].train(str(tmp_path / "a/checkpoint-2"))
+    for trainer in trainers[::2]:
+        assert logged(trainer) == logged(trainers[1])
+        assert_same(trainer.model.state_dict(), resident.state_dict())
+        assert all_stored(each["exp_avg"] for each in trainer.optimizer.state.values())
+    assert_same(*(torch.load(tmp_path / run / "checkpoint-4/optimizer.pt") for run in "ab"))
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = mlp(layers=2)
+
+    def forward(self, x):
+        for _ in range(3):
+            x = checkpoint(self.layer, x, use_reentrant=True)
+        return x
+
+
+def gradients(model, run):
+    run(model)
+    return [each.grad for each in model.parameters()]
+
+
+@pytest.mark.parametrize("make", [Twice, mlp])
+def test_a_gradient_arrives_twice(make_store, make):
+    def run(model):
+        loss = model(noise(64, 128).requires_grad_()).square().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    got = gradients(make_store(512 * KIB).offload(make()), run)
+    assert all_stored(got)
+    assert_same(got, gradients(make(), run))
+
+
+def test_saved_activations_keep_their_strides(make_store):
+    strides = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x, x.t(), x[1:, ::2], x[:1].expand(128, 128))
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            strides.append([each.stride() for each in context.saved_tensors])
+            return gradient * context.saved_tensors[1] + context.saved_tensors[2].sum()
+
+    class Square(nn.Sequential):
+        def forward(self, x):
+            x = Probe.apply(super().forward(x))
+            return x @ x.t()
+
+    def run(model):
+        model(noise(128, 128)).sum().backward()
+
+    store = make_store("2MiB")
+    stored = store.offload(Square(*mlp(layers=2)))
+    assert_same(gradients(stored, run), gradients(Square(*mlp(layers=2)), run))
+    assert strides[0] == strides[1]
+
+
+@pytest.mark.parametrize("convert_first", [False, True])
+def test_channels_last_and_batch_norm(make_store, convert_first):
+    torch.manual_seed(0)
+    resident = nn.Sequential(
+        *(m for _ in range(4) for m in (nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32)))
+    )
+    stored, store = copy.deepcopy(resident), make_store(256 * KIB)
+    if convert_first:
+        stored.to(memory_format=torch.channels_last)
+    store.offload(stored)
+    results = []
+    for model in (stored, resident):
+        model.to(memory_format=torch.channels_last)
+        out = model(noise(2, 32, 16, 16))
+        out.square().sum().backward()
+        optim.Adam(model.parameters()).step()
+        tensors = [out, *model.state_dict().values(), *(p.grad for p in model.parameters())]
+        results.append((tensors, [each.stride() for each in tensors]))
+    assert_same(results[0][0], results[1][0])
+    assert results[0][1] == results[1][1]
+
+
+def test_activations_go_to_the_store(make_store):
+    store = make_store("1MiB")
+    model = store.offload(mlp(width=16))
+    loss = model(noise(4096, 16)).sum()
+    assert store.stats()["bytes_written"] > 5 * MIB
+    loss.backward()
+
+
+def test_a_weight_changed_before_the_backward_pass_is_noticed(make_store):
+    model = make_store().offload(mlp(layers=2))
+    loss = model(noise(2, 128)).sum()
+    with torch.no_grad():
+        model[2].weight.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_an_optimizer_made_before_offloading_and_a_thawed_weight(make_store):
+    results = []
+    for prepare in (make_store().offload, lambda model: model):
+        model = mlp(layers=3).requires_grad_(False)
+        optimizer = optim.Adam(model.parameters())
+        prepare(model).requires_grad_(True)(noise(2, 128)).sum().backward()
+        optimizer.step()
+        results.append([(p, p.grad) for p in model.parameters()])
+    assert_same(*results)
+    assert isinstance(results[0][0][1], Stored)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 3])
+def test_training_follows_a_plan(make_store, folder, micro_batches):
+    store = make_store("1MiB")
+    model = with_lora(both(store, folder)[0])
+    optimizer = optim.AdamW(model.parameters(), fused=True)
+    train(model, optimizer, 5, micro_batches)
+    before = store.stats()
+    train(model, optimizer, 2, micro_batches)
+    after = store.stats()
+    assert after["steps"] == before["steps"] + 2
+    assert after["off_plan_accesses"] == before["off_plan_accesses"]
+    assert after["prefetches"] > before["prefetches"]

@@ -1,0 +1,269 @@
+"""Whatever copies, converts, edits, saves or loads a weight gets the right values."""
+
+import copy
+import io
+import json
+import pickle
+
+import pytest
+import safetensors.torch
+import spillway
+import torch
+import transformers as hf
+from common import KIB, all_stored, assert_same, both, mlp, noise, save_seeded, tokens
+from torch import nn
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_seeded(tmp_path / "llama", tie_word_embeddings=True, num_hidden_layers=4)
+
+
+def results(model):
+    with torch.no_grad():
+        return model(tokens(1, 5)).logits, model.state_dict()
+
+
+def nudge(model):
+    with torch.no_grad():
+        for each in list(model.parameters())[::2]:
+            each.mul_(1.5)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_torch_save(make_store, folder, zipped):
+    stored, resident = both(make_store(256 * KIB, swap=False), folder)
+    file = io.BytesIO()
+    torch.save(stored.state_dict(), file, _use_new_zipfile_serialization=zipped)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=zipped)
+    assert_same(loaded, resident.state_dict())
+    assert all(type(each) is torch.Tensor for each in loaded.values())
+    assert loaded["lm_head.weight"].data_ptr() == loaded["model.embed_tokens.weight"].data_ptr()
+
+
+def test_pickling_a_module(make_store):
+    stored = make_store(256 * KIB).offload(mlp())
+    loaded = pickle.loads(pickle.dumps(stored))
+    assert_same(loaded(noise(2, 128)), mlp()(noise(2, 128)))
+    assert type(loaded[0].weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("shard", ["50GB", "100KB"])
+def test_saving_over_the_source(make_store, folder, shard):
+    stored, resident = both(make_store(256 * KIB), folder)
+    resident = copy.deepcopy(resident)
+    for _ in range(2):
+        nudge(stored), nudge(resident)
+        stored.save_pretrained(
+            folder / "shards" if shard != "50GB" else folder, max_shard_size=shard
+        )
+        assert_same(results(stored), results(resident))
+        saved_in = folder / "shards" if shard != "50GB" else folder
+        assert_same(results(hf.AutoModelForCausalLM.from_pretrained(saved_in)), results(resident))
+        assert_same(results(copy.deepcopy(stored)), results(resident))
+        stored = both(make_store(256 * KIB), saved_in)[0]
+
+
+def test_fused_experts_in_small_shards(make_store, tmp_path):
+    folder = save_seeded(tmp_path / "m", "mixtral", num_local_experts=8, num_hidden_layers=2)
+    stored, resident = both(make_store(256 * KIB), folder)
+    nudge(stored), nudge(resident)
+    stored.save_pretrained(tmp_path / "out", max_shard_size="100KB")
+    names = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())["weight_map"]
+    assert set(names) == set(safetensors.torch.load_file(folder / "model.safetensors"))
+    assert_same(
+        results(hf.AutoModelForCausalLM.from_pretrained(tmp_path / "out")), results(resident)
+    )
+
+
+def test_bin_checkpoint(make_store, folder):
+    resident = copy.deepcopy(hf.AutoModelForCausalLM.from_pretrained(folder))
+    (folder / "model.safetensors").unlink()
+    torch.save(resident.state_dict(), folder / "pytorch_model.bin")
+    store = make_store(256 * KIB, swap=False)
+    stored = store.from_pretrained(hf.AutoModelForCausalLM, folder)
+    assert store.stats()["bytes_read"] == 0 and all_stored(stored.parameters())
+    torch.save(stored.state_dict(), folder / "pytorch_model.bin")
+    assert_same(results(stored), results(resident))
+    assert_same(torch.load(folder / "pytorch_model.bin"), resident.state_dict())
+
+    torch.save(stored.state_dict(), folder / "old", _use_new_zipfile_serialization=False)
+    (folder / "old").replace(folder / "pytorch_model.bin")
+    with pytest.raises(spillway.Unsupported, match=r"\.bin"):
+        store.from_pretrained(hf.AutoModelForCausalLM, folder)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("source_is_stored", [False, True])
+def test_load_state_dict(make_store, source_is_stored, assign):
+    store = make_store(256 * KIB)
+    target, source, expected = store.offload(mlp()), mlp(), mlp()
+    nudge(source), nudge(expected)
+    target.load_state_dict(
+        (store.offload(source) if source_is_stored else source).state_dict(), assign=assign
+    )
+    assert_same(target(noise(2, 128)), expected(noise(2, 128)))
+    assert all_stored(target.parameters())
+    plain = mlp()
+    plain.load_state_dict(target.state_dict())
+    assert_same(plain.state_dict(), expected.state_dict())
+
+
+def test_a_deep_copy_is_independent(make_store, folder):
+    stored, resident = both(make_store(256 * KIB), folder)
+    twin, snapshot = copy.deepcopy(stored), copy.deepcopy(stored.state_dict())
+    nudge(stored)
+    assert_same(results(twin), results(resident))
+    nudge(twin), nudge(twin)
+    assert_same(snapshot, resident.state_dict())
+    nudge(resident)
+    assert_same(results(stored), results(resident))
+    assert all_stored(twin.parameters()) and twin.lm_head.weight is twin.model.embed_tokens.weight
+
+
+def test_a_moving_average(make_store):
+    states = []
+    for model in (make_store(256 * KIB).offload(mlp()), mlp()):
+        rule = torch.optim.swa_utils.get_ema_multi_avg_fn(0.9)
+        average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=rule)
+        for _ in range(3):
+            nudge(model)
+            average.update_parameters(model)
+        states.append((average(noise(2, 128)), average.state_dict()))
+    assert_same(*states)
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_casts(make_store, folder, swap):
+    store = make_store(512 * KIB, swap)
+    models = both(store, folder, dtype=torch.bfloat16)
+    assert store.stats()["bytes_read"] == 0
+    assert_same(*map(results, models))
+    assert_same(*(results(model.to(torch.float64)) for model in models))
+    assert all_stored(models[0].parameters())
+
+
+def test_mixed_types(make_store, tmp_path):
+    settings = {"d_model": 64, "d_ff": 128, "num_layers": 2, "num_heads": 2}
+    hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=500, **settings)).save_pretrained(
+        tmp_path / "m"
+    )
+    store = make_store(512 * KIB)
+    models = both(store, tmp_path / "m", hf.AutoModelForSeq2SeqLM, dtype=torch.float16)
+    assert {each.dtype for each in models[0].parameters()} == {torch.float16, torch.float32}
+    for model in models:
+        model.table = nn.Parameter(torch.arange(9) + (1 << 60), requires_grad=False)
+    store.offload(models[0])
+    assert_same(*(model.state_dict() for model in models))
+    assert_same(*(model.bfloat16().state_dict() for model in models))
+
+
+@pytest.mark.parametrize("swap", [False, True])
+def test_weights_that_the_file_lacks(make_store, folder, swap):
+    cls = hf.AutoModelForSequenceClassification
+    assert_same(*map(results, both(make_store(256 * KIB, swap), folder, cls, num_labels=3)))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_adding_tokens(make_store, tmp_path, tied):
+    folder = save_seeded(tmp_path / "m", tie_word_embeddings=tied)
+    models = both(make_store(512 * KIB), folder)
+    for model in models:
+        torch.manual_seed(0)
+        model.resize_token_embeddings(503)
+    assert_same(*map(results, models))
+    assert all_stored(models[0].parameters())
+
+
+def test_assigning_data(make_store):
+    outputs = []
+    for model in (make_store(256 * KIB).offload(mlp()), mlp()):
+        kept, plain = noise(128, 128), nn.Parameter(torch.empty(0))
+        model[0].weight.data = kept
+        model[2].weight.data = model[2].weight.data * 2
+        model[4].weight.data = model[6].weight.data
+        plain.data = model[8].weight.data
+        before = model(noise(2, 128))
+        kept.add_(1), model[6].weight.data.neg_(), plain.data[3].zero_()
+        outputs.append((before, model(noise(2, 128)), plain, model.state_dict()))
+    assert_same(*outputs)
+
+
+def test_offloading_twice(make_store):
+    store, encoder = make_store("4MiB"), mlp()
+    first = store.offload(nn.Sequential(encoder, nn.ReLU()))
+    used = store.stats()["used_bytes"]
+    second = store.offload(store.offload(nn.Sequential(encoder, nn.Sigmoid())))
+    assert store.stats()["used_bytes"] == used
+    x = noise(2, 128)
+    assert_same((first(x), second(x)), (mlp()(x).relu(), mlp()(x).sigmoid()))
+    with pytest.raises(spillway.Unsupported, match="another store"):
+        make_store().offload(encoder)
+
+
+def test_parameters_that_share_memory(make_store):
+    flat = noise(64)
+    module = make_store().offload(nn.ParameterList([flat[:48], flat[16:]]))
+    module[0].data.zero_()
+    assert_same(module[1], torch.cat([torch.zeros(32), noise(64)[48:]]))
+
+
+EDITS = {
+    "view": lambda w: w[3:9, ::2].add_(1),
+    "itself": lambda w: w.add_(w),
+    "other rows": lambda w: w[:100].copy_(w[100:200]),
+    "mask": lambda w: w.masked_fill_(w > 0, 2),
+    "index": lambda w: w.index_put_((torch.tensor([1, 5]),), torch.tensor(7.0)),
+    "broadcast": lambda w: w.copy_(torch.arange(77)),
+    "transposed": lambda w: w.copy_(noise(77, 300).t()),
+    "fill": lambda w: w[1:].fill_(3),
+    "bits": lambda w: w.view(torch.int16).bitwise_and_(0x7F00),
+    "out": lambda w: torch.mul(noise(300, 77), 2, out=w),
+    "random": lambda w: w.normal_(generator=torch.Generator().manual_seed(0)),
+    "shape": lambda w: w.t_().unsqueeze_(0).mul_(2),
+    "copy first": lambda w: (w.t().contiguous(), torch.cat([w, w], 1), w.double(), w.zero_()),
+    "rows": lambda w: (w[torch.tensor([[-1, 4], [4, 0]])], w.index_select(0, torch.tensor([2]))),
+    "like": lambda w: (torch.full_like(w, -0.0), torch.ones_like(w), w.new_zeros(3)),
+    "python": lambda w: (torch.tensor(w.tolist()), torch.tensor(w.numpy()), copy.copy(w)),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_ops(make_store, name):
+    stored = make_store(256 * KIB).offload(nn.ParameterList([noise(300, 77)]))[0].detach()
+    plain = noise(300, 77)
+    assert_same((EDITS[name](stored), stored), (EDITS[name](plain), plain))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [1 << 20, 1_000_003])
+def test_tiles_keep_the_bits(make_store, threads, dtype, size):
+    def run(w):
+        w.grad = noise(size, seed=2).to(dtype)
+        torch.optim.AdamW([w], fused=True).step()
+        with torch.no_grad():
+            return w.lerp_(w.grad, 0.3).add_(w.grad, alpha=0.3).sigmoid().pow(1.7), w.sigmoid_()
+
+    plain = nn.Parameter(noise(size).to(dtype))
+    stored = make_store("8MiB").offload(nn.ParameterList([copy.deepcopy(plain)]))[0]
+    torch.set_num_threads(threads)
+    try:
+        assert_same(run(stored), run(plain))
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("make", [nn.Embedding, nn.EmbeddingBag])
+def test_a_table_larger_than_the_budget(make_store, make):
+    store, plain = make_store(256 * KIB), make(20_000, 64)
+    stored, ids = store.offload(copy.deepcopy(plain)), tokens(3, 5, vocabulary=20_000)
+    for model in (stored, plain):
+        model(ids).square().sum().backward()
+        torch.optim.Adam(model.parameters()).step()
+    before = store.stats()["bytes_read"]
+    assert_same(stored(ids), plain(ids))
+    assert store.stats()["bytes_read"] - before <= 15 * 256
+    assert_same(stored.weight, plain.weight)
+    with pytest.raises(IndexError):
+        stored(torch.tensor([[20_000]]))
