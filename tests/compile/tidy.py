@@ -39,6 +39,8 @@ def main():
     sources = [
         path for top in ("examples", "tests") for path in sorted((ROOT / top).rglob("*.cpp"))
     ]
+    # `./dev pytorch test` checks the Python package, which needs nanobind's headers.
+    sources = [path for path in sources if not path.is_relative_to(ROOT / "examples/pytorch")]
     if toolchain.missing & {"CUDA", "NCCL"}:
         report_skip("clang-tidy on what needs CUDA and NCCL")
         words = "cuda", "nccl", "gpu"

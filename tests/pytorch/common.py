@@ -1,8 +1,5 @@
 """Seeded models, and comparing bits."""
 
-import subprocess
-import sys
-import textwrap
 from pathlib import Path
 
 import torch
@@ -76,15 +73,6 @@ def both(store, folder, cls=transformers.AutoModelForCausalLM, **options):
     stored = store.from_pretrained(cls, folder, **options)
     torch.manual_seed(0)
     return stored, cls.from_pretrained(folder, **options)
-
-
-def run_python(code, *args, **options):
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, cwd=Path(__file__).parent, **options
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def growth_of(work):

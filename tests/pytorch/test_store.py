@@ -62,16 +62,13 @@ def test_a_backward_pass_on_another_thread_joins_the_step(make_store):
     store = make_store(512 * KIB)
     model = store.offload(mlp())
     optimizer = torch.optim.SGD(model.parameters())
-    prefetches = []
     with ThreadPoolExecutor(1) as pool:
-        for _ in range(5):
+        for step in range(5):
             loss = model(noise(2, 128)).sum()
-            before = store.stats()["prefetches"]
-            pool.submit(loss.backward).result()
-            prefetches.append(store.stats()["prefetches"] - before)
+            loss.backward() if step < 3 else pool.submit(loss.backward).result()
             optimizer.step()
             optimizer.zero_grad()
-    assert prefetches[-1] >= 12
+    assert store.stats()["plans"] > 0 and store.stats()["off_plan_accesses"] == 0
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])

@@ -56,7 +56,8 @@ class Buffer:
 
     def attach(self, extents: Extents) -> Buffer:
         pieces = [(file.path, offset, nbytes) for file, offset, nbytes in extents.pieces]
-        self.bytes = self.pool.native.attach(self.name, self.rows, self.nbytes // self.rows, pieces)
+        row_bytes = self.nbytes // self.rows
+        self.bytes = self.pool.native.attach(self.name, self.rows, row_bytes, pieces)
         self.extents, self.recipe = extents, None
         return self
 
@@ -298,7 +299,7 @@ class Place:
         if place.buffer.bytes is None:
             place.elements(0, self.numel).read_into(out.view(self.dtype))
         elif self.numel:
-            to = torch.utils.dlpack.to_dlpack(out)
+            to = torch.to_dlpack(out)
             place.buffer.bytes.copy_out(place.offset * self.dtype.itemsize, to)
         return out
 

@@ -9,7 +9,7 @@ import torch
 
 from ._buffer import OVERWRITE, READ, UPDATE, Place, zeros
 from ._loading import is_loading
-from ._run import Arguments, Keywords, call, compute, mapped, mutate, tensors_in, written_by
+from ._run import written_arguments, Arguments, Keywords, call, compute, mapped, mutate, tensors_in, written_by
 from ._tensor import Op, Stored, wrap
 from ._tiles import cuts
 
@@ -97,20 +97,20 @@ def _result_like(model: Place, dtype: torch.dtype) -> torch.Tensor:
 
 
 def elementwise(func: Op, args: Arguments, kwargs: Keywords) -> Any:
-    for each in tensors_in([*args, *kwargs.values()]):
-        if each._place.is_large():
+    for each in args[0] if type(args[0]) is list else args:
+        if isinstance(each, Stored) and each._place.is_large():
             tensors = tensors_in([*args, *kwargs.values()], torch.Tensor)
             written = written_by(func, args, kwargs, torch.Tensor)
             strided = all(tensor.layout == torch.strided for tensor in tensors)
             if strided and _same_layout(tensors, each._place) and _in_step(tensors, written):
                 return _by_tiles(func, args, kwargs, each._place)
             break
-    return (mutate if func._schema.is_mutable else compute)(func, args, kwargs)
+    return (mutate if written_arguments(func) else compute)(func, args, kwargs)
 
 
 def overwrite(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     """copy_, fill_ and zero_, which need not fetch what they replace."""
-    target, source = args[0], args[1] if len(args) > 1 else 0
+    target, source, *_ = (*args, 0)
     if not isinstance(target, Stored):
         if target.shape != source.shape or target.layout != torch.strided or target.is_meta:
             return mutate(func, args, kwargs)

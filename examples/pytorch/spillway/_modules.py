@@ -20,13 +20,13 @@ from ._tensor import Stored, become, never_compiled, wrap
 from ._training import saving_activations, store_gradients_of
 
 _serials = itertools.count(1)
-_registrations = 0
+_models: weakref.WeakSet[_Model] = weakref.WeakSet()
 
 
-def note_registration(*_: Any) -> None:
-    """Any module has been given a parameter or a child, so models look for new ones."""
-    global _registrations
-    _registrations += 1
+def note_registration(module: nn.Module, *_: Any) -> None:
+    """A module is being given a parameter or a child."""
+    for model in list(_models):
+        model.changed |= id(module) in model.members
 
 
 def pool_of(module: nn.Module) -> Pool | None:
@@ -51,8 +51,8 @@ def _store_parameters(pool: Pool, module: nn.Module) -> None:
     for group in groups.values():
         places = [borrow(pool, name, parameter) for name, parameter in group]
         places[0].buffer.settle()
-        for place, (_, parameter) in zip(places, group):
-            become(parameter, wrap(place))
+        for place, (_, sharer) in zip(places, group):
+            become(sharer, wrap(place))
 
 
 def _borrow_parameters(pool: Pool, module: nn.Module) -> None:
@@ -109,11 +109,14 @@ class _Model:
     def __init__(self, module: nn.Module, owned: bool) -> None:
         self._module = weakref.ref(module)
         self._owned = owned
-        self._seen = _registrations if owned else -1
+        self.members = {id(each) for each in module.modules()}
+        self.changed = not owned
+        _models.add(self)
 
     def refresh(self, pool: Pool) -> None:
-        if self._seen != _registrations and (module := self._module()) is not None:
-            self._seen = _registrations
+        if self.changed and (module := self._module()) is not None:
+            self.members = {id(each) for each in module.modules()}
+            self.changed = False
             if self._owned and pool.can_swap:
                 _borrow_parameters(pool, module)
             _prepare(module)

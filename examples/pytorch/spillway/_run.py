@@ -36,7 +36,8 @@ def call(
     """Calls an op with each tensor of that kind swapped for another."""
     if kwargs:
         kwargs = {name: mapped(swap, value, kind) for name, value in kwargs.items()}
-    return func._op(*[mapped(swap, value, kind) for value in args], **kwargs)
+    swapped = [swap(a) if isinstance(a, kind) else mapped(swap, a, kind) if type(a) is list else a for a in args]
+    return func._op(*swapped, **kwargs)
 
 
 def _for_whole_op(error: OverBudget, func: Op, args: Arguments, kwargs: Keywords) -> OverBudget:

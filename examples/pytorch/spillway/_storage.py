@@ -64,6 +64,8 @@ class Storage:
         raise AttributeError(f"spillway: a stored tensor's storage has no {name}; use its plain()")
 
 
-torch.serialization.register_package(
-    9, lambda storage: "cpu" if type(storage) is Storage else None, lambda *_: None
-)
+def _location(storage: object) -> str | None:
+    return "cpu" if isinstance(storage, Storage) else None
+
+
+torch.serialization.register_package(9, _location, lambda *_: None)

@@ -116,7 +116,7 @@ class Stored(torch.Tensor):
         array.flags.writeable = False  # It is a copy, so a write would be lost.
         return array
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"Stored({self._place.buffer.name!r}, {tuple(self.shape)}, {self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -124,8 +124,8 @@ class Stored(torch.Tensor):
         utils: Any = torch._utils
         if isinstance(self, torch.nn.Parameter):
             return utils._rebuild_parameter, (self.data, self.requires_grad, OrderedDict())
-        if self.dtype in torch.storage._new_dtypes():  # type: ignore[no-untyped-call]
-            return self.plain().__reduce_ex__(protocol)
+        if self.dtype in torch.storage._new_dtypes():
+            return self.plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
         geometry = self._place.offset, self._place.shape, self._place.stride
         storage = self._typed_storage()
         return utils._rebuild_tensor_v2, (storage, *geometry, self.requires_grad, OrderedDict())

@@ -30,7 +30,7 @@ def view(func: Op, args: Arguments, kwargs: Keywords) -> Any:
         return call(func, args, kwargs, Stored.plain)
     place = base._place
     key = (func, repr((args[1:], kwargs))) if len(args) > 1 or kwargs else func
-    found = place.views.get(key)
+    found: Any = place.views.get(key)
     if found is None:
         out = func._op(place.meta(), *args[1:], **kwargs)
         if not isinstance(out, torch.Tensor):
