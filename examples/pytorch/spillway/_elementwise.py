@@ -10,6 +10,7 @@ import torch
 from ._buffer import OVERWRITE, READ, UPDATE, Place, zeros
 from ._loading import is_loading
 from ._run import written_arguments, Arguments, Keywords, call, compute, mapped, mutate, tensors_in, written_by
+from ._steps import in_backward
 from ._tensor import Op, Stored, wrap
 from ._tiles import cuts
 
@@ -75,7 +76,7 @@ def _by_tiles(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> Any:
         if outs is not None:
             pool.heap.note_temporary((end - begin) * model.dtype.itemsize)
         if begin == 0:
-            form = mapped(lambda out: _result_like(model, out.dtype), outs, torch.Tensor)
+            form = mapped(lambda out: _result_like(func, model, out.dtype), outs, torch.Tensor)
             results = tensors_in([form], torch.Tensor)
         for result, out in zip(results, tensors_in([outs], torch.Tensor)):
             if isinstance(result, Stored):
@@ -88,10 +89,10 @@ def _by_tiles(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> Any:
     return form
 
 
-def _result_like(model: Place, dtype: torch.dtype) -> torch.Tensor:
-    """An optimizer's temporaries are as large as a weight, so they are stored too."""
+def _result_like(func: Op, model: Place, dtype: torch.dtype) -> torch.Tensor:
+    """An optimizer's temporaries and sums of gradients are as large as a weight."""
     pool = model.buffer.pool
-    if pool.can_swap and pool.steps.local.optimizing:
+    if pool.can_swap and (pool.steps.local.optimizing or (func is aten.add.Tensor and in_backward())):
         return wrap(zeros(pool, f"temporary of {model.numel}", dtype, model.shape, model.stride))
     return torch.empty_strided(model.shape, model.stride, dtype=dtype, device=pool.device)
 

@@ -42,6 +42,26 @@ def _take_gradient(parameter: torch.Tensor) -> None:
             parameter.grad = wrap(put(buffer.pool, f"{buffer.name}.grad", gradient))
 
 
+def with_gradient_stored(weight: Stored) -> torch.Tensor:
+    """Autograd keeps a tied head's gradient until the embedding's arrives, a whole pass later."""
+    buffer = weight._place.buffer
+    pool = buffer.pool
+    worth_it = pool.can_swap and weight._place.is_large() and torch.is_grad_enabled()
+    if not worth_it or torch.is_autocast_enabled(pool.device.type):  # It casts a leaf only once.
+        return weight
+
+    def take(gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None or gradient.requires_grad or not _is_plain(gradient, pool):
+            return None
+        return wrap(put(pool, f"{buffer.name}.grad.part", gradient))
+
+    with torch._C.DisableTorchFunctionSubclass():
+        alias = weight.view(weight.shape)
+    if alias.requires_grad:
+        alias.register_hook(take)  # type: ignore[no-untyped-call]
+    return alias
+
+
 def store_gradients_of(parameter: Stored) -> None:
     hooks = parameter._post_accumulate_grad_hooks or {}
     can_train = parameter.is_floating_point() or parameter.is_complex()
