@@ -81,7 +81,7 @@ def with_deepspeed(run):
         "aio": run.aio,
     }
     for part in ("offload_param", "offload_optimizer"):
-        config["zero_optimization"][part] |= {"device": "nvme", "nvme_path": run.dir}
+        config["zero_optimization"][part]["nvme_path"] = run.dir
     model = GPT2LMHeadModel.from_pretrained(run.model)
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=config
