@@ -18,11 +18,6 @@ def make_store(tmp_path):
     return make
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("there is no CUDA device")
-
-
 def pytest_terminal_summary(terminalreporter):
     for report in terminalreporter.stats.get("skipped", []):
         terminalreporter.write_line(f"SKIPPED: {report.nodeid}: {report.longrepr[2]}")

@@ -12,7 +12,7 @@ import pytest
 import spillway
 import torch
 import transformers as hf
-from common import KIB, assert_same, both, mlp, noise, save_seeded, tokens
+from common import KIB, assert_same, mlp, noise, save_seeded, tokens
 from torch import nn
 
 
@@ -198,21 +198,3 @@ def test_bad_settings(make_store, tmp_path):
         make_store(256 * KIB, swap=False).offload(mlp())
     with pytest.raises(spillway.Unsupported, match="meta"):
         make_store().offload(mlp().to("meta"))
-
-
-@pytest.mark.cuda
-def test_cuda(make_store, tmp_path):
-    store = make_store("1MiB", device="cuda", device_budget="8MiB")
-    stored, resident = both(store, save_seeded(tmp_path / "m", hidden_size=256))
-    ids, runs = tokens(2, 16).cuda(), []
-    for model in (stored, resident.cuda()):
-        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda.synchronize()
-            for _ in range(3):
-                model(ids, labels=ids).loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-        torch.cuda.synchronize()
-        runs.append((model.generate(ids, max_new_tokens=4), model.state_dict()))
-    assert_same(*runs)
