@@ -40,6 +40,8 @@ def _take_gradient(parameter: torch.Tensor) -> None:
         buffer.pool.steps.local.idle_calls = 0
         if buffer.pool.can_swap and _is_plain(gradient, buffer.pool) and not gradient.requires_grad:
             parameter.grad = wrap(put(buffer.pool, f"{buffer.name}.grad", gradient))
+        else:
+            buffer.pool.heap.note_temporary(buffer.nbytes)
 
 
 def with_gradient_stored(weight: Stored) -> torch.Tensor:
