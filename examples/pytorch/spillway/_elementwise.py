@@ -9,7 +9,17 @@ import torch
 
 from ._buffer import OVERWRITE, READ, UPDATE, Place, zeros
 from ._loading import is_loading
-from ._run import written_arguments, Arguments, Keywords, call, compute, mapped, mutate, tensors_in, written_by
+from ._run import (
+    Arguments,
+    Keywords,
+    call,
+    compute,
+    mapped,
+    mutate,
+    tensors_in,
+    written_arguments,
+    written_by,
+)
 from ._steps import in_backward
 from ._tensor import Op, Stored, wrap
 from ._tiles import cuts
@@ -92,7 +102,9 @@ def _by_tiles(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> Any:
 def _result_like(func: Op, model: Place, dtype: torch.dtype) -> torch.Tensor:
     """An optimizer's temporaries and sums of gradients are as large as a weight."""
     pool = model.buffer.pool
-    if pool.can_swap and (pool.steps.local.optimizing or (func is aten.add.Tensor and in_backward())):
+    if pool.can_swap and (
+        pool.steps.local.optimizing or (func is aten.add.Tensor and in_backward())
+    ):
         return wrap(zeros(pool, f"temporary of {model.numel}", dtype, model.shape, model.stride))
     return torch.empty_strided(model.shape, model.stride, dtype=dtype, device=pool.device)
 

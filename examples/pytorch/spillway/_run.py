@@ -36,7 +36,10 @@ def call(
     """Calls an op with each tensor of that kind swapped for another."""
     if kwargs:
         kwargs = {name: mapped(swap, value, kind) for name, value in kwargs.items()}
-    swapped = [swap(a) if isinstance(a, kind) else mapped(swap, a, kind) if type(a) is list else a for a in args]
+    swapped = [
+        swap(a) if isinstance(a, kind) else mapped(swap, a, kind) if type(a) is list else a
+        for a in args
+    ]
     return func._op(*swapped, **kwargs)
 
 

@@ -65,6 +65,14 @@ class Stored(torch.Tensor):
             traceback.clear_frames(error.__traceback__)  # They hold leases.
             raise
 
+    # Every RMS norm multiplies by its weight, and this spares it the dispatcher.
+    @never_compiled
+    def __mul__(self, other: Any) -> torch.Tensor:
+        place = self._place
+        if type(other) is torch.Tensor and not torch.is_grad_enabled() and not place.is_large():
+            return place.lease().mul(other)
+        return super().__mul__(other)
+
     def plain(self) -> torch.Tensor:
         """A detached copy in PyTorch's own memory, outside the budget."""
         return self._place.plain()

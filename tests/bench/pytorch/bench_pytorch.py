@@ -18,7 +18,12 @@ TRAIN_BUDGET = 640 * MIB
 # DeepSpeed is killed in less.
 TRAIN_LIMIT = 4096 * MIB
 ZERO = {
-    "offload_param": {"device": "nvme", "buffer_count": 5, "buffer_size": 40_000_000, "max_in_cpu": 0},
+    "offload_param": {
+        "device": "nvme",
+        "buffer_count": 5,
+        "buffer_size": 40_000_000,
+        "max_in_cpu": 0,
+    },
     "offload_optimizer": {"device": "nvme", "buffer_count": 4},
     "sub_group_size": 20_000_000,
 }
