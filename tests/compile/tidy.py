@@ -3,7 +3,9 @@
 Most of its time goes on the headers, so files are joined into a few units.
 """
 
+import os
 import sys
+import sysconfig
 from functools import partial
 
 from compile.include_graph import ROOT
@@ -14,7 +16,7 @@ from support.unite import unite
 SWITCHES = ["SPILLWAY_TEST_WITH_MPI", "SPILLWAY_GPT2_WITH_MPI", "FULL", 'SPILLWAY_TESTS_DIR=""']
 
 # These define what another file does, or what must be global.
-ALONE = ("catch2_main", "cublas", "gpu_real", "without_train", "xxhash_host")
+ALONE = ("catch2_main", "cublas", "gpu_real", "module", "without_train", "xxhash_host")
 
 
 def group_of(source):
@@ -31,6 +33,9 @@ def tidy(name, sources, toolchain):
     flags = [*toolchain.flags, f"-I{ROOT / 'tests'}", f"-I{ROOT / 'examples'}"]
     # In a namespace, `main` is no longer special.
     flags += [f"-D{switch}" for switch in SWITCHES] + ["-Wno-return-type"]
+    if name == "module":  # The Python package's.
+        folders = os.environ["SPILLWAY_NANOBIND"], sysconfig.get_path("include")
+        flags += [f"-isystem{folder}" for folder in folders]
     run("clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", unit, "--", *flags)
 
 
@@ -39,8 +44,6 @@ def main():
     sources = [
         path for top in ("examples", "tests") for path in sorted((ROOT / top).rglob("*.cpp"))
     ]
-    # `./dev pytorch test` checks the Python package, which needs nanobind's headers.
-    sources = [path for path in sources if not path.is_relative_to(ROOT / "examples/pytorch")]
     if toolchain.missing & {"CUDA", "NCCL"}:
         report_skip("clang-tidy on what needs CUDA and NCCL")
         words = "cuda", "nccl", "gpu"

@@ -5,6 +5,7 @@ build=$PWD/build-pytorch
 
 rm -rf "$build/dist"
 python -m build --wheel --no-isolation -Cbuild-dir="$build/meson" -Ccompile-args=-j"$(nproc)" \
+  -Csetup-args=-Dwerror="$([[ -n ${CI:-} ]] && echo true || echo false)" \
   -o "$build/dist" examples/pytorch >&2
 python -m pip install -q --force-reinstall --no-deps "$build"/dist/*.whl
 echo "dev: the wheel is in $build/dist, and $(type -P python) can import spillway" >&2
