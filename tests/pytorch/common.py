@@ -72,7 +72,12 @@ def both(store, folder, cls=transformers.AutoModelForCausalLM, **options):
     torch.manual_seed(0)
     stored = store.from_pretrained(cls, folder, **options)
     torch.manual_seed(0)
-    return stored, cls.from_pretrained(folder, **options)
+    resident = cls.from_pretrained(folder, **options)
+    # A mapped file leaves weights unaligned, and some kernels' sums depend on the address.
+    for part in getattr(resident, "components", {"": resident}).values():
+        for each in part.parameters() if isinstance(part, nn.Module) else ():
+            each.data = each.data.clone()
+    return stored, resident
 
 
 def growth_of(work):

@@ -13,6 +13,7 @@ sys.path.insert(0, str(HERE.parent))
 import harness as h  # noqa: E402
 
 MIB = h.MIB
+GPT2 = "openai-community/gpt2"
 DECODE_SPARE = 160 * MIB
 TRAIN_BUDGET = 640 * MIB
 # DeepSpeed is killed in less.
@@ -94,7 +95,7 @@ def fits(args):
 
 
 def fine_tune(args, tokens, contenders):
-    one = partial(run, args, "train", model=fetch("openai-community/gpt2"), limit=TRAIN_LIMIT)
+    one = partial(run, args, "train", model=fetch(GPT2), limit=TRAIN_LIMIT)
     one = partial(one, tokens=tokens, budget=TRAIN_BUDGET, fused=True, warm_up=2, steps=2)
     got = h.interleaved_medians(
         {name: partial(one, **how) for name, how in contenders.items()}, args.rounds
@@ -112,6 +113,9 @@ def train_128(args):
         "spillway": {"contender": "spillway", "warm_up": 3, "steps": 3},
         "DeepSpeed": {"contender": "deepspeed", "zero": ZERO, "aio": AIO},
     }
+    # DeepSpeed's first run compiles its extensions, which takes more memory than the limit.
+    once = {"tokens": 128, "warm_up": 0, "steps": 1}
+    run(args, "train", model=fetch(GPT2), **contenders["DeepSpeed"], **once)
     got = fine_tune(args, 128, contenders)
     own = got["spillway"]
     print("speed over DeepSpeed's:", h.at_least(got["DeepSpeed"]["seconds"] / own["seconds"], 2))
