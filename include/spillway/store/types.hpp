@@ -46,6 +46,7 @@ struct TensorInfo {
   Shape shape{};
   /// Where a range begins in its tensor. A rank's rows count as a tensor; `LocalPart` places them.
   std::int64_t first_row = 0;
+  bool grows = false;  ///< It was made with `create_growing`.
 };
 
 /// What this rank keeps of a tensor or a range.
@@ -77,6 +78,9 @@ struct AccessOptions {
   bool host = false;
   /// For an optimizer's own accesses to a tensor that it has marked with `set_pending`.
   bool pending = false;
+  /// For an optimizer's own host leases of this rank's tensors: they are ready in the order of
+  /// `stream`, for work that is queued in `while_pinned`.
+  bool queued = false;
 };
 
 enum class AccessMode : std::uint8_t { read, update, overwrite };

@@ -7,7 +7,7 @@
 
 #include <spillway/optim/detail/arithmetic.hpp>
 #include <spillway/optim/detail/roles.hpp>
-#include <spillway/optim/detail/square_sum.hpp>
+#include <spillway/optim/detail/runners.hpp>
 #include <spillway/optim/options.hpp>
 #include <spillway/optim/tiling.hpp>
 
@@ -59,7 +59,14 @@ class ParameterTensors {
       make(whole.states[i], Kernel<Rule>::state_names[i], Role::state, DType::f32);
     }
     make(count, Kernel<Rule>::count_name, Role::count, DType::f32);
-    cut(store, info.shape, options.tile_rows, tile_bytes);
+    asked_rows_ = options.tile_rows;
+    asked_bytes_ = tile_bytes;
+    cut(store);
+  }
+
+  /// Cuts the tiles again if a budget has shrunk. No update may be under way.
+  void follow_budget(Store& store) {
+    if (room_in(store) < cut_for_bytes_) cut(store);
   }
 
   void erase(Store& store) const {
@@ -72,6 +79,10 @@ class ParameterTensors {
 
   /// What the leases of its largest tile take of the budget.
   std::size_t lease_bytes(std::size_t states) const { return base_bytes_ + states * state_bytes_; }
+  std::size_t device_bytes(std::size_t states, bool with_state) const {
+    const std::size_t arrays = states + (whole.has_master() ? 1 : 0);
+    return device_base_bytes_ + (with_state ? arrays * device_state_bytes_ : 0);
+  }
 
   Tile whole;
   TensorId count{};
@@ -100,15 +111,24 @@ class ParameterTensors {
     }
   }
 
+  static std::size_t room_in(const Store& store) {
+    const std::size_t host = store.budget_bytes() - store.reserved_bytes();
+    if constexpr (runs_on_device<Store>) return std::min(host, store.device_budget_bytes());
+    return host;
+  }
+
   /// Tiles are as asked for if the leases of one fit in the budget, and otherwise of the usual
   /// size.
-  void cut(Store& store, const Shape& shape, std::int64_t rows, std::size_t tile_bytes) {
+  void cut(Store& store) {
     constexpr std::size_t padding = 8_KiB;
-    const std::size_t usual = default_tile_bytes(store.budget_bytes());
-    const std::size_t share = (store.budget_bytes() - store.reserved_bytes()) /
-                              (state_count + (whole.has_master() ? 3 : 2));
+    const Shape shape = store.info(whole.weights).shape;
+    const std::size_t room = room_in(store);
+    const std::size_t usual = runs_on_device<Store> ? std::min<std::size_t>(room / 32, 64_MiB)
+                                                    : default_tile_bytes(store.budget_bytes());
+    std::int64_t rows = asked_rows_;
+    const std::size_t share = room / (state_count + (whole.has_master() ? 3 : 2));
     const std::size_t most = std::max(usual + padding, share) - padding;
-    if (rows == 0) rows = rows_in(tile_bytes != 0 ? tile_bytes : usual, DType::f32, shape);
+    if (rows == 0) rows = rows_in(asked_bytes_ != 0 ? asked_bytes_ : usual, DType::f32, shape);
     rows = std::clamp<std::int64_t>(shape.rank() == 0 ? 1 : shape[0], 1, rows);
     if (rows > rows_in(most, DType::f32, shape)) rows = rows_in(usual, DType::f32, shape);
 
@@ -119,6 +139,8 @@ class ParameterTensors {
     const bool cuts_rows = DType::f32.bytes(width) > most && width > piece;
     group_elements = cuts_rows ? SquareSum::stretch : static_cast<std::size_t>(group * width);
 
+    tiles.clear();
+    base_bytes_ = state_bytes_ = device_base_bytes_ = device_state_bytes_ = 0;
     const auto cut_one = [&](auto member) {
       std::size_t at = 0;
       const auto append = [&](TensorId id) {
@@ -143,11 +165,22 @@ class ParameterTensors {
       tile.for_each(0, [&](TensorId id) { bytes += store.footprint(id, {.host = true}); });
       base_bytes_ = std::max(base_bytes_, bytes);
       state_bytes_ = std::max(state_bytes_, store.footprint(tile.states[0], {.host = true}));
+      if constexpr (runs_on_device<Store>) {
+        device_base_bytes_ = std::max(
+            device_base_bytes_, store.footprint(tile.weights) + store.footprint(tile.gradient));
+        device_state_bytes_ = std::max(device_state_bytes_, store.footprint(tile.states[0]));
+      }
     }
+    cut_for_bytes_ = room;
   }
 
+  std::int64_t asked_rows_ = 0;
+  std::size_t asked_bytes_ = 0;
+  std::size_t cut_for_bytes_ = 0;
   std::size_t base_bytes_ = 0;
   std::size_t state_bytes_ = 0;
+  std::size_t device_base_bytes_ = 0;
+  std::size_t device_state_bytes_ = 0;
 };
 
 }  // namespace spillway::detail
