@@ -1,10 +1,12 @@
 """The resident run's losses and weights."""
 
 import copy
+import pickle
 from functools import partial
 
 import peft
 import pytest
+import spillway
 import torch
 import transformers as hf
 from common import KIB, MIB, all_stored, assert_same, both, mlp, noise, save_seeded, tokens
@@ -95,6 +97,58 @@ def test_gradient_checkpointing(make_store, folder, reentrant):
     for model in models:
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     check(store, models)
+
+
+AFTER_A_STEP = {
+    "the rate changes": lambda model, optimizer: optimizer.param_groups[0]["lr"].mul_(9),
+    "gradients are zeroed": lambda model, optimizer: optimizer.zero_grad(set_to_none=False),
+    "another step": lambda model, optimizer: optimizer.step(),
+    "a copy": lambda model, optimizer: copy.deepcopy(model).state_dict(),
+    "a save": lambda model, optimizer: pickle.loads(pickle.dumps(optimizer.state_dict())),
+    "rows": lambda model, optimizer: model.get_input_embeddings()(tokens(5)),
+    "an overwrite": lambda model, optimizer: model.lm_head.weight.data.zero_(),
+    "a cast": lambda model, optimizer: model.bfloat16(),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_STEP)
+def test_a_fused_update_that_is_put_off_is_not_seen_to_be(make_store, folder, name):
+    results = []
+    for model in both(make_store("1MiB"), folder):
+        optimizer = optim.AdamW(model.parameters(), lr=torch.tensor(0.01), fused=True)
+        model(tokens(2, 8), labels=tokens(2, 8)).loss.backward()
+        optimizer.step()
+        seen = AFTER_A_STEP[name](model, optimizer)
+        results.append((seen, optimizer.state_dict(), model.state_dict()))
+    assert_same(*results)
+
+
+def test_a_fused_update_goes_on_after_a_failure(make_store):
+    store, results = make_store("1MiB"), []
+    models = store.offload(mlp(512, 1)), mlp(512, 1)
+    for model in models:
+        model[0].weight.grad = noise(512, 512)
+        if model is models[0]:
+            model[0].weight.grad = torch.zeros_like(model[0].weight).copy_(model[0].weight.grad)
+        optimizer = optim.AdamW(model.parameters(), fused=True)
+        optimizer.step()
+        results.append((model[0].weight, optimizer.state_dict()))
+    # Nothing but a lease can leave the update without room.
+    hog = store.offload(nn.ParameterList([noise(225, 1024)]))[0]._place.lease()
+    with pytest.raises(spillway.OverBudget):
+        results[0][0].plain()
+    del hog
+    assert_same(*results)
+
+
+def test_a_weight_that_is_kept_in_memory_makes_way(make_store):
+    store = make_store("4MiB")
+    small, large = store.offload(nn.Linear(448, 448)), store.offload(nn.Linear(940, 940))
+    small(noise(448)).sum().backward()
+    optim.AdamW(small.parameters(), fused=True).step()
+    before = small(noise(448))
+    assert large(noise(940)).shape == (940,)
+    assert_same(small(noise(448)), before)
 
 
 def test_experts_train(make_store, tmp_path):

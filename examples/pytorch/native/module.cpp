@@ -87,6 +87,7 @@ nb::dict stats_of(const StoreHandle& self) {
   all["bytes_read"] = stats.bytes_read;
   all["bytes_written"] = stats.bytes_written;
   all["disk_bytes"] = stats.disk_bytes;
+  all["remapped_bytes"] = stats.remapped_bytes;
   all["stall_seconds"] = stats.stall_seconds;
   all["demand_fetches"] = stats.demand_fetches;
   all["prefetches"] = stats.prefetches;
@@ -156,6 +157,12 @@ void bind_bytes(nb::module_& module) {
              window.strides = std::move(strides);
              return made;
            })
+      .def(
+          "set_resident",
+          [](const BytesHandle& self, bool resident) {
+            self.bytes->store().set_resident(self.bytes->id(), resident);
+          },
+          WithoutGil())
       .def("gather_rows",
            [](const BytesHandle& self, const Sizes& rows, nb::handle to, std::uintptr_t stream) {
              const spillway::TensorView view = view_of(to);

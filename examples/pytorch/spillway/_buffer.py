@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from . import _cpu
+from ._errors import OverBudget
 from ._files import Extents
 from ._tiles import cuts
 
 if TYPE_CHECKING:
     from ._pool import Pool
     from ._recipe import Recipe
+    from ._updates import Update
 
 READ, UPDATE, OVERWRITE = range(3)  # spillway::AccessMode
 
@@ -49,6 +51,8 @@ class Buffer:
         self.extents: Extents | None = None  # For as long as a file has the same bytes.
         self.lasting = False  # Its recipe is worth running only once.
         self.dependents: weakref.WeakSet[Buffer] | None = None
+        self.leased_whole = False
+        self.update: Update | None = None  # It must run before the bytes are used.
 
     def create(self) -> Buffer:
         self.bytes = self.pool.native.create(self.name, self.rows, self.nbytes // self.rows)
@@ -87,8 +91,13 @@ class Buffer:
                 self.pool.borrowed.pop(self.borrowed._cdata, None)
             self.bytes, self.recipe, self.borrowed = made.bytes, None, None
 
+    def catch_up(self) -> None:
+        if (update := self.update) is not None:
+            update.run()
+
     def prepare_write(self) -> None:
         """Call it before any lease of the op: copies that were put off are made now."""
+        self.catch_up()
         if self.recipe is not None:
             self.settle()
         if self.dependents:
@@ -196,6 +205,7 @@ class Place:
 
     def window(self) -> _cpu.Window | None:
         if self._window is None and self.numel and self.buffer.bytes is not None:
+            self.buffer.leased_whole |= self.is_whole()
             size = self.dtype.itemsize
             code = _DLPACK_CODES.get(self.dtype, _DLPACK_UINT)
             skip = self.offset * size - self.begin
@@ -210,12 +220,20 @@ class Place:
         if window is None:
             return self._lease_without_bytes(record)
         pool = self.buffer.pool
+        if self.buffer.update is not None:
+            self.buffer.catch_up()
         if record and self.steady and pool.steps.local.step is None:
             pool.steps.note_stray_access()
         if mode == OVERWRITE and not self.can_overwrite():
             mode = UPDATE
         stream = pool.stream() if pool.on_cuda else 0
-        tensor = _from_dlpack(window.lease(mode, record and self.steady, stream))
+        try:
+            capsule = window.lease(mode, record and self.steady, stream)
+        except OverBudget:
+            if not pool.give_up_resident():
+                raise
+            capsule = window.lease(mode, record and self.steady, stream)
+        tensor = _from_dlpack(capsule)
         return tensor if self.dtype in _DLPACK_CODES else tensor.view(self.dtype)
 
     def can_overwrite(self) -> bool:
@@ -299,7 +317,8 @@ class Place:
         if place.buffer.bytes is None:
             place.elements(0, self.numel).read_into(out.view(self.dtype))
         elif self.numel:
-            to = torch.to_dlpack(out)
+            place.buffer.catch_up()
+            to = torch._C._to_dlpack(out)
             place.buffer.bytes.copy_out(place.offset * self.dtype.itemsize, to)
         return out
 

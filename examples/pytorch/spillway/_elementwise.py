@@ -13,6 +13,7 @@ from ._run import (
     Arguments,
     Keywords,
     call,
+    catch_up,
     compute,
     mapped,
     mutate,
@@ -23,6 +24,7 @@ from ._run import (
 from ._steps import in_backward
 from ._tensor import Op, Stored, wrap
 from ._tiles import cuts
+from ._updates import Update, can_put_off
 
 aten = torch.ops.aten
 
@@ -74,6 +76,7 @@ def _run_tile(
 
 
 def _by_tiles(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> Any:
+    catch_up(args)
     pool = model.buffer.pool
     modes = {each._place.buffer: UPDATE for each in written_by(func, args, kwargs)}
     for buffer in modes:
@@ -182,6 +185,10 @@ def _is_elementwise(func: Op) -> bool:
     )
 
 
+def _fused_update(func: Op, args: Arguments, kwargs: Keywords) -> None:
+    (Update if can_put_off(func, args, kwargs) else elementwise)(func, args, kwargs)
+
+
 def one_by_one(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     """An op over lists of parameters would lease the whole model at once."""
     count = len(args[0])
@@ -194,6 +201,8 @@ def one_by_one(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     if any(len(value) != count for name, value in [*named, *kwargs.items()] if name in lists):
         raise RuntimeError(f"{func}: its lists must have the same number of elements")
     run = elementwise if _is_elementwise(func) else mutate
+    if func.name().startswith("aten::_fused_") and not func._schema.returns:
+        run = _fused_update
     outs = [
         run(
             func,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import threading
 import weakref
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from . import _cpu
-from ._errors import Error, Unsupported
+from ._errors import Error, OverBudget, Unsupported
 from ._files import PathLike
 from ._heap import Heap
 from ._steps import Steps
@@ -63,10 +64,32 @@ class Pool:
         self.lock = threading.RLock()
         self.steps = Steps(self)
         self.borrowed: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+        self.resident: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._most_resident_bytes = self.budget // 4
         Pool.all.add(self)
 
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.device.index) if self.on_cuda else 0
+
+    def keep_resident(self, buffer: Buffer) -> None:
+        """For a large weight that changes among many small ones, which scatter the free memory.
+        Finding it room in one piece would cost page faults in every step."""
+        nbytes = buffer.nbytes + sum(each.nbytes for each in self.resident)
+        if buffer.bytes and buffer not in self.resident and nbytes <= self._most_resident_bytes:
+            with contextlib.suppress(OverBudget):
+                buffer.bytes.set_resident(True)
+                self.resident.add(buffer)
+
+    def give_up_resident(self) -> bool:
+        """Returns whether that has made room."""
+        with self.lock:
+            buffers = list(self.resident)
+            for buffer in buffers:
+                assert buffer.bytes
+                buffer.bytes.set_resident(False)
+                self.resident.remove(buffer)
+                self._most_resident_bytes = 0
+            return bool(buffers)
 
     def take_borrowed(self) -> None:
         """Moves in the memory that `.data =` gave, once nobody else can see it change."""

@@ -62,7 +62,17 @@ def _read(tensor: Stored) -> torch.Tensor:
     return tensor._place.lease()
 
 
+def catch_up(args: Arguments) -> None:
+    """Updates that were put off run before the op takes any of the budget."""
+    for each in args:
+        if isinstance(each, Stored):
+            each._place.buffer.catch_up()
+        elif type(each) is list:
+            catch_up(tuple(each))
+
+
 def compute(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    catch_up(args)
     try:
         return call(func, args, kwargs, _read)
     except OverBudget as error:
@@ -94,6 +104,7 @@ def written_by(func: Op, args: Arguments, kwargs: Keywords, kind: type = Stored)
 
 
 def mutate(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    catch_up(args)
     sharers: dict[Buffer, list[Place]] = {}
     for tensor in written_by(func, args, kwargs):
         tensor._place.buffer.prepare_write()

@@ -26,6 +26,7 @@ class Stats(TypedDict):
     bytes_read: int
     bytes_written: int
     disk_bytes: int
+    remapped_bytes: int
     stall_seconds: float
     demand_fetches: int
     prefetches: int
