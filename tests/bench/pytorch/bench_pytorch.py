@@ -16,7 +16,7 @@ MIB = h.MIB
 GPT2 = "openai-community/gpt2"
 DECODE_SPARE = 160 * MIB
 TRAIN_BUDGET = 640 * MIB
-# DeepSpeed is killed in less.
+# DeepSpeed takes nearly all of this.
 TRAIN_LIMIT = 4096 * MIB
 ZERO = {
     "offload_param": {
@@ -27,7 +27,11 @@ ZERO = {
     },
     "offload_optimizer": {"device": "nvme", "buffer_count": 4},
     "sub_group_size": 20_000_000,
+    # With more, it runs out of buffers.
+    "stage3_prefetch_bucket_size": 0,
+    "stage3_max_reuse_distance": 0,
 }
+WEIGHTS_IN_MEMORY = {"offload_param": {"device": "cpu"}}
 AIO = {"block_size": 2 * MIB, "queue_depth": 16, "intra_op_parallelism": 1}
 
 
@@ -96,7 +100,7 @@ def fits(args):
 
 def fine_tune(args, tokens, contenders):
     one = partial(run, args, "train", model=fetch(GPT2), limit=TRAIN_LIMIT)
-    one = partial(one, tokens=tokens, budget=TRAIN_BUDGET, fused=True, warm_up=2, steps=2)
+    one = partial(one, tokens=tokens, budget=TRAIN_BUDGET, fused=True, warm_up=3, steps=2)
     got = h.interleaved_medians(
         {name: partial(one, **how) for name, how in contenders.items()}, args.rounds
     )
@@ -109,16 +113,17 @@ def fine_tune(args, tokens, contenders):
 
 
 def train_128(args):
-    contenders = {
-        "spillway": {"contender": "spillway", "warm_up": 3, "steps": 3},
-        "DeepSpeed": {"contender": "deepspeed", "zero": ZERO, "aio": AIO},
+    on_nvme = {"contender": "deepspeed", "zero": ZERO, "aio": AIO, "warm_up": 1}
+    peers = {
+        "DeepSpeed, all on NVMe": on_nvme,
+        "DeepSpeed, weights in memory": on_nvme | {"zero": ZERO | WEIGHTS_IN_MEMORY},
     }
-    # DeepSpeed's first run compiles its extensions, which takes more memory than the limit.
-    once = {"tokens": 128, "warm_up": 0, "steps": 1}
-    run(args, "train", model=fetch(GPT2), **contenders["DeepSpeed"], **once)
-    got = fine_tune(args, 128, contenders)
+    if not args.compiled:  # DeepSpeed's first run compiles, which takes more than the limit.
+        run(args, "train", model=fetch(GPT2), **on_nvme | {"tokens": 128, "warm_up": 0, "steps": 1})
+    got = fine_tune(args, 128, {"spillway": {"contender": "spillway", "steps": 5}} | peers)
     own = got["spillway"]
-    print("speed over DeepSpeed's:", h.at_least(got["DeepSpeed"]["seconds"] / own["seconds"], 2))
+    for name in peers:
+        print(f"speed over {name}:", h.at_least(got[name]["seconds"] / own["seconds"], 2))
     print(
         "MiB beyond the imports and the budget:",
         h.at_most((own["growth"] - TRAIN_BUDGET) / MIB, 400),
@@ -143,6 +148,7 @@ if __name__ == "__main__":
     parser.add_argument("--case", action="append", choices=CASES)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--llama", type=Path, help="where to keep the 2 GB model between runs")
+    parser.add_argument("--compiled", action="store_true", help="DeepSpeed has run here before")
     arguments = parser.parse_args()
     for case in arguments.case or CASES:
         CASES[case](arguments)
