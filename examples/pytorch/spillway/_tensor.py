@@ -124,7 +124,7 @@ class Stored(torch.Tensor):
         array.flags.writeable = False  # It is a copy, so a write would be lost.
         return array
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Stored({self._place.buffer.name!r}, {tuple(self.shape)}, {self.dtype})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
