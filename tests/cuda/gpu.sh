@@ -46,17 +46,29 @@ fi
 [[ -f $build/build.ninja ]] && set -- --reconfigure "$@"
 meson setup "$build" --wrap-mode=nodownload -Dcuda=enabled -Dgpu_only=true -Dexamples=false "$@"
 
+# The Python package builds and is tested beside the rest, but not beside the benchmarks.
+python_tests() {
+  if ! nvidia-smi -L >/dev/null 2>&1 || ! python3 -c 'import torch, nanobind, pytest' 2>/dev/null; then
+    echo "SKIPPED: the Python package's CUDA tests, which need a GPU, PyTorch, nanobind and pytest"
+    return
+  fi
+  timeout 240 tests/pytorch/gpu.sh "$build"
+}
+python_tests >"$build/python.log" 2>&1 &
+
 status=0
 ninja -C "$build" tests/test-gpu tests/cuda/with-gpu tests/cuda/test-gpu-kernels tests/spillway-cuda
 meson test -C "$build" --no-rebuild --suite gpu --print-errorlogs || status=$?
+wait $! || status=$?
+cat "$build/python.log"
 "$build/tests/cuda/with-gpu" true || exit
 
-timeout 60 "$build/tests/spillway-cuda" --rounds 3 || status=$?
+timeout 50 "$build/tests/spillway-cuda" --rounds 3 || status=$?
 model=$build/model.safetensors
 trap 'rm -f "$model"' EXIT
-timeout 120 "$build/tests/cuda/test-gpu-kernels" bench "$model" || status=$?
+timeout 100 "$build/tests/cuda/test-gpu-kernels" bench "$model" || status=$?
 if python3 -c 'import safetensors, torch' 2>/dev/null; then
-  timeout 40 python3 tests/bench/gpu/load_file.py "$model" || status=$?
+  timeout 30 python3 tests/bench/gpu/load_file.py "$model" || status=$?
 else
   echo "SKIPPED: safetensors' load_file, which needs PyTorch"
 fi

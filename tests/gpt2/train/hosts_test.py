@@ -2,7 +2,7 @@
 
 Usage: hosts_test.py SPILLWAY_GPT2 DATA_DIR MPIRUN
 
-The ranks' link is a veth pair. mpirun has a second one, so that it is the ranks that notice the cut.
+The ranks' link is a veth pair. mpirun has another, so that it is the ranks that notice the cut.
 All of it lives in namespaces of this test's own, with no route to anything else.
 """
 

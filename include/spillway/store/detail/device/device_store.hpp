@@ -455,6 +455,7 @@ class DeviceStore : public HostStore {
   }
 
   /// Where the host has no room, the caller's memory gets a slow copy under the lock instead.
+  // NOLINTNEXTLINE(bugprone-exception-escape): `on_failure` takes all that it throws.
   void try_to_bring_down(Tensor& tensor, std::span<const Extent> ranges, Call& call) noexcept {
     ++tensor.leases;  // So that it is not erased meanwhile.
     bool tried = false;
