@@ -36,7 +36,6 @@ def tidy(name, sources, toolchain):
     if name == "module":  # The Python package's.
         folders = os.environ["SPILLWAY_NANOBIND"], sysconfig.get_path("include")
         flags += [f"-isystem{folder}" for folder in folders]
-        flags += ["-Wno-deprecated-declarations"]  # libstdc++ 12's own stable_sort trips it.
     run("clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", unit, "--", *flags)
 
 

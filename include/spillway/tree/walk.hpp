@@ -92,8 +92,8 @@ class TreeWalker {
           std::pair<std::optional<std::string>, decltype(std::addressof(map.begin()->second))>>
           items;
       for (auto& [key, value] : map) items.emplace_back(key_name(key), std::addressof(value));
-      std::stable_sort(items.begin(), items.end(),
-                       [](const auto& a, const auto& b) { return a.first < b.first; });
+      std::sort(items.begin(), items.end(),
+                [](const auto& a, const auto& b) { return a.first < b.first; });
       for (const auto& [name, value] : items) enter_key(name, *value);
     } else {
       for (auto& [key, value] : map) enter_key(key_name(key), value);

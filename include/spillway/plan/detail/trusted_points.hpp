@@ -67,8 +67,9 @@ class MajorityLine {
 inline std::vector<LinkPoint> trusted_points(std::span<const LinkPoint> all, double tolerance = 3) {
   std::vector<LinkPoint> points(all.begin(), all.end());
   std::erase_if(points, [](const LinkPoint& point) { return point.seconds == 0; });
-  std::stable_sort(points.begin(), points.end(),
-                   [](const LinkPoint& a, const LinkPoint& b) { return a.bytes < b.bytes; });
+  std::sort(points.begin(), points.end(), [](const LinkPoint& a, const LinkPoint& b) {
+    return a.bytes != b.bytes ? a.bytes < b.bytes : a.seconds < b.seconds;
+  });
   if (points.empty()) return points;
   const MajorityLine line(points, tolerance);
   std::erase_if(points, [&](const LinkPoint& point) {
