@@ -40,6 +40,7 @@ host_tests = {
   'optim': {'files': ['optim/optimizer', 'optim/safety', 'optim/optimizer_model'], 'threads': true},
   'optim-sharded': {'files': ['optim/optimizer_ranks'], 'ranks': 4, 'alone': false},
   'safetensors': {'files': ['checkpoint/safetensors', 'checkpoint/folder']},
+  'gguf': {'files': ['checkpoint/gguf']},
   'checkpoint': {'files': ['checkpoint/save', 'checkpoint/series', 'checkpoint/crash']},
   'sharded-checkpoint': {'files': ['checkpoint/sharded'], 'ranks': 8, 'alone': false},
   'tokenizer': {'files': ['gpt2/tokenizer']},

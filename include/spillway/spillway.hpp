@@ -3,6 +3,7 @@
 
 #include <spillway/accel/cpu_accelerator.hpp>
 #include <spillway/checkpoint/checkpoint.hpp>
+#include <spillway/checkpoint/gguf.hpp>
 #include <spillway/checkpoint/safetensors.hpp>
 #include <spillway/checkpoint/sharded.hpp>
 #include <spillway/comm/gather_values.hpp>

@@ -6,6 +6,7 @@
 #include <random>
 #include <set>
 
+#include <spillway/checkpoint/gguf.hpp>
 #include <spillway/checkpoint/safetensors.hpp>
 #include <spillway/plan/json.hpp>
 #include <spillway/plan/prefetch_scheduler.hpp>
@@ -44,9 +45,9 @@ std::string framed(std::string_view header) {
   return file.append(header).append(64, '\1');
 }
 
-void check_listing(const SafetensorsListing& listing) {
+void check_listing(const auto& listing) {
   std::set<std::string> names;
-  for (const SafetensorsEntry& tensor : listing.tensors) {
+  for (const auto& tensor : listing.tensors) {
     expect(names.insert(tensor.name).second, "names are unique");
     const auto& path = listing.files.at(tensor.file).path;
     expect(path.is_relative() && !path.native().starts_with("../"), "files are in the folder");
@@ -60,6 +61,17 @@ void check_listing(const SafetensorsListing& listing) {
 void fuzz_safetensors(std::string_view input) {
   write("model.safetensors", input.starts_with(' ') ? framed(input.substr(1)) : input);
   const auto read = [] { return list_safetensors("model.safetensors"); };
+  if (const auto listing = unless_refused({Errc::bad_format}, read)) check_listing(*listing);
+}
+
+/// The input is both parts of a split, if it says that it is one. The second differs in one byte.
+void fuzz_gguf(std::string_view input) {
+  std::string second(input);
+  const std::size_t number_at = second.find("split.no") + std::string_view("split.no").size() + 4;
+  if (number_at < second.size()) second[number_at] = 1;
+  write("model-00001-of-00002.gguf", input);
+  write("model-00002-of-00002.gguf", second);
+  const auto read = [] { return list_gguf("model-00001-of-00002.gguf"); };
   if (const auto listing = unless_refused({Errc::bad_format}, read)) check_listing(*listing);
 }
 
@@ -146,6 +158,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     const char* const name = std::getenv("SPILLWAY_FUZZ_TARGET");
     const std::map<std::string, void (*)(std::string_view)> targets{
         {"safetensors", fuzz_safetensors},
+        {"gguf", fuzz_gguf},
         {"index", fuzz_index},
         {"manifest", fuzz_manifest},
         {"trace", fuzz_trace},

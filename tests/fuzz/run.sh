@@ -8,7 +8,7 @@ root=${here%/tests/fuzz}
 seconds=${1:-60}
 [[ $seconds =~ ^[1-9][0-9]*$ ]] || { echo "usage: ./dev fuzz [SECONDS [TARGET...]]" >&2 && exit 2; }
 targets=("${@:2}")
-((${#targets[@]})) || targets=(safetensors index manifest trace plan)
+((${#targets[@]})) || targets=(safetensors gguf index manifest trace plan)
 
 mkdir -p "$root/build-fuzz"
 cd "$root/build-fuzz"

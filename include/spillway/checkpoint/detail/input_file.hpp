@@ -32,6 +32,18 @@ inline std::vector<std::string> names_in(const std::filesystem::path& folder) {
   return names;
 }
 
+/// Refuses what stands in for a file when a download went wrong.
+inline void refuse_placeholder(std::string_view start) {
+  const auto refuse = [](const char* why) { fail(Errc::bad_format, why); };
+  if (start.starts_with("version https://git-lfs")) {
+    refuse("it is a Git LFS pointer, not the data; run `git lfs pull` in its repository");
+  }
+  if (start.starts_with("/annex/objects/")) {
+    refuse("it is a git-annex pointer, not the data; run `git annex get` in its repository");
+  }
+  if (start.starts_with('<')) refuse("it is a web page; download the raw file");
+}
+
 /// A file that nobody vouches for, open for its text. Its errors leave naming it to the caller.
 class InputFile {
  public:

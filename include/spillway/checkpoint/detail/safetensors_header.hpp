@@ -88,22 +88,11 @@ auto reading(const std::filesystem::path& path, Action&& action) {
   }
 }
 
-/// Refuses what stands in for a file when a download went wrong.
-inline void refuse_placeholder(std::string_view start) {
-  if (start.starts_with("version https://git-lfs")) {
-    refuse("it is a Git LFS pointer, not the data; run `git lfs pull` in its repository");
-  }
-  if (start.starts_with("/annex/objects/")) {
-    refuse("it is a git-annex pointer, not the data; run `git annex get` in its repository");
-  }
-  if (start.starts_with('<')) refuse("it is a web page; download the raw file");
-}
-
 /// Refuses a file whose first bytes mark another format.
 inline void refuse_other_format(std::string_view start) {
   refuse_placeholder(start);
   if (start.starts_with("GGUF")) {
-    refuse("it is a GGUF file; get the model as safetensors, or attach its tensors by offset");
+    refuse("it is a GGUF file; get the model as safetensors, or use attach_gguf");
   }
   const bool pickle = start.size() >= 2 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5;
   if (pickle || start.starts_with("PK\3\4")) {
