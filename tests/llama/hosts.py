@@ -1,0 +1,108 @@
+"""The copies of llama.cpp that the tests and the benchmark run, and memory cgroups for them."""
+
+import contextlib
+import json
+import os
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / "build/llama"
+LAUNCHER = BUILD / "spillway-llama"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "spillway/llama"
+SMOLLM2 = CACHE / "smollm2-q8_0.gguf"
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+
+    @property
+    def prefix(self):
+        return CACHE / self.name / ("root/usr" if self.name == "debian" else "")
+
+    @property
+    def lib(self):
+        return self.prefix / ("lib/x86_64-linux-gnu" if self.name == "debian" else "lib")
+
+    def start(self, program):
+        """The words that run a program on this host's libraries."""
+        return [CACHE / "debian/run", program] if self.name == "debian" else [program]
+
+    def tool(self, name):
+        return self.start(self.prefix / "bin" / name)
+
+    def compile(self, name, *sources, before=(), after=()):
+        program = BUILD / f"{name}-{self.name}"
+        if not program.exists() or any(s.stat().st_mtime > program.stat().st_mtime for s in sources):
+            flags = "-std=c++20 -Wall -Wextra -Werror -pthread -Wl,--allow-shlib-undefined".split()
+            flags += ["-idirafter", self.prefix / "include", "-I", ROOT / "examples/llama-cpp/include"]
+            flags += [] if self.name == "debian" else [f"-Wl,--disable-new-dtags,-rpath,{self.lib}"]
+            libraries = [self.lib / f"lib{each}.so" for each in ("llama", "ggml", "ggml-base")]
+            command = ["c++", *flags, *sources, *before, *libraries, *after, "-o", program]
+            subprocess.run(command, check=True)
+        return self.start(program)
+
+    def driver(self, name="driver", **linking):
+        return self.compile(name, ROOT / "tests/llama/driver.cpp", **linking)
+
+
+def launcher(budget=None, stats=None):
+    words = [LAUNCHER] + ([] if budget is None else ["--budget", budget])
+    return words + ([] if stats is None else ["--stats", stats])
+
+
+def run(*words, status=0, env=None, **options):
+    """It must end with `status`, unless that is None."""
+    done = subprocess.run(
+        [str(word) for word in words],
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+        env=os.environ | (env or {}),
+        **({} if "input" in options else {"stdin": subprocess.DEVNULL}),
+        **options,
+    )
+    assert status in (None, done.returncode), f"{words}: {done.returncode}\n{done.stderr[-3000:]}"
+    return done
+
+
+def actions(done):
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def drop_from_page_cache(path):
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def memory_limit(limit):
+    """Yields the words that run a command in a new child cgroup, or None if none can be made."""
+    lines = Path("/proc/self/cgroup").read_text().splitlines()
+    groups = dict(line.split(":", 2)[1:] for line in lines)
+    if "memory" in groups:
+        group, knob = Path(f"/sys/fs/cgroup/memory{groups['memory']}"), "memory.limit_in_bytes"
+    else:
+        group, knob = Path(f"/sys/fs/cgroup{groups.get('', '/')}"), "memory.max"
+    group /= f"spillway-llama-{os.getpid()}"
+    try:
+        try:
+            group.mkdir()
+            (group / knob).write_text(str(limit))
+        except OSError:
+            yield None
+        else:
+            yield ["sh", "-c", 'echo 0 >"$0" && exec "$@"', group / "cgroup.procs"]
+    finally:
+        for _ in range(100):
+            with contextlib.suppress(OSError):
+                group.rmdir()
+            if not group.exists():
+                break
+            time.sleep(0.02)
