@@ -9,19 +9,21 @@ using namespace spillway;
 namespace {
 
 constexpr const char* description =
-    "Prints the nanoseconds to take and release a lease on one of 1,000 resident tensors, as JSON.";
+    "Prints the nanoseconds to take and release a lease on a resident tensor, as JSON.";
 
-void run() {
-  TensorStore<> store({.budget = 64_MiB, .swap_dirs = {"."}});
-  const TensorId table = store.create("table", DType::f32, {500, 1024});
+void run(int count, std::size_t used) {
+  TensorStore<> store({.budget = 1_GiB, .swap_dirs = {"."}});
+  const TensorId table = store.create("table", DType::f32, {count / 2, 256});
   std::vector<TensorId> ids;
-  for (int i = 0; i < 500; ++i) {
-    ids.push_back(store.create(std::to_string(i), DType::f32, {1024}));
+  for (int i = 0; i < count / 2; ++i) {
+    ids.push_back(store.create(std::to_string(i), DType::f32, {256}));
     ids.push_back(store.rows(table, i, i + 1));
   }
+  for (const TensorId id : ids) store.read(id).release();
+  ids.resize(std::min(used, ids.size()));
   const auto nanoseconds = [&](const char* phase, auto lease) {
     std::vector<double> samples;
-    for (int pass = 0; pass < 500; ++pass) {
+    for (std::size_t pass = 0; pass < 5 + 500'000 / ids.size(); ++pass) {
       std::optional<Step> step;
       if (phase != nullptr) step.emplace(store.step(phase));
       samples.push_back(bench::seconds_of([&] { std::for_each(ids.begin(), ids.end(), lease); }));
@@ -40,7 +42,11 @@ void run() {
 
 int main(int argc, char** argv) {
   return cli::run("bench-lease", description, [&](CLI::App& app) {
+    int count = 1000;
+    app.add_option("--tensors", count);
+    std::size_t used = 1000;
+    app.add_option("--used", used, "how many of them are leased in turn");
     app.parse(argc, argv);
-    run();
+    run(count, used);
   });
 }
