@@ -91,6 +91,7 @@ llama_test() {
   llama_build
   llama_python
   want mesa-vulkan-drivers:vulkaninfo
+  llama_debian_host || go_without "Debian's llama.cpp"
   llama_smollm2 || true
   make_scratch
   "$cache/llama-python/bin/python" -m pytest -q -p no:cacheprovider --basetemp "$scratch/tests" \

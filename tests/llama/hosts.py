@@ -106,3 +106,14 @@ def memory_limit(limit):
             if not group.exists():
                 break
             time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def cut_short(path):
+    """Makes reads of a file fail for a while."""
+    data, status = Path(path).read_bytes(), os.stat(path)
+    os.truncate(path, 4096)
+    yield
+    with open(path, "r+b") as file:
+        file.write(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -16,7 +16,7 @@ from seeded import SMALL, Model, write_model
 HOST = hosts.Host("debian")
 # Five layers of Qwen3-30B-A3B, and Llama-3.2-3B, quantised much as Q4_K_M is.
 MODELS = {
-    "experts": Model("qwen3moe", 5, 2048, 768, 32, 4, 128, 151936, experts=128, chosen=8, skew=1.3),
+    "experts": Model("qwen3moe", 5, 2048, 768, 32, 4, 128, 151936, experts=128, chosen=8, skew=1.65),
     "dense": Model("llama", 28, 3072, 8192, 24, 8, 128, 128256, tied=True),
 }
 # Decoding is timed after this many tokens, for this many.
