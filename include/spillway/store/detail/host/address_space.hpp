@@ -48,6 +48,7 @@ class AddressSpace {
   /// Nothing of `pages` is resident afterwards. If it throws, they are still the caller's.
   void release(Extent pages) {
     const std::lock_guard lock(mutex_);
+    split_huge_pages_at_ends(pages);
     vacant_.insert(pages);
     const Extent hole = vacant_.around(pages.offset);
     const Extent mapping = mappings_.around(pages.offset);
@@ -62,6 +63,16 @@ class AddressSpace {
 
  private:
   static constexpr std::size_t shared_mapping_bytes = 64_MiB;
+
+  /// The part of a huge page that is unmapped stays charged to the process until memory runs short,
+  /// unless the page has been split. Advice on a part of one does that.
+  static void split_huge_pages_at_ends([[maybe_unused]] Extent pages) {
+#ifdef MADV_COLD
+    const std::size_t page = page_bytes();
+    if (pages.offset % huge_page_bytes != 0) ::madvise(address_of(pages), page, MADV_COLD);
+    if (pages.end() % huge_page_bytes != 0) ::madvise(address_of(pages) + pages.bytes - page, page, MADV_COLD);
+#endif
+  }
 
   /// Or the kernel would fill the holes again, to make them.
   static void forbid_huge_pages(Extent mapping) {
