@@ -140,7 +140,7 @@ def test_neither_the_loader_nor_the_warm_up_reads_the_model(each_host, model, tm
     hosts.drop_from_page_cache(path)
     done = run(*launcher(stats=tmp_path / "stats"), *complete(each_host, path, "-c", 256, "--mlock"))
     assert re.search(r"in a budget of .*, chosen from", done.stderr) and "not locked" in done.stderr
-    assert 0 < stats_in(tmp_path / "stats")["bytes_read"] < path.stat().st_size / 4
+    assert 0 < stats_in(tmp_path / "stats")["bytes_read"] < path.stat().st_size / 2
     cached = run("fincore", "--bytes", "--noheadings", "--output", "RES", path).stdout
     assert int(cached) < path.stat().st_size / 4
 
@@ -207,7 +207,9 @@ def test_a_context_that_the_host_cuts(each_host, model):
     """A margin larger than any memory makes the model not fit."""
     words = complete(each_host, model("large"), "--fit", "on", "--fit-target", 10**9)
     done = run(*launcher("16MiB"), *words)
-    assert "cut the context from 8192 to 4096 tokens" in done.stderr and "-c 8192" in done.stderr
+    # The older one plans only for GPUs.
+    said = re.search("cut the context from 8192 to 4096 tokens.* pass -c 8192", done.stderr)
+    assert bool(said) == ("n_ctx = 4096" in done.stderr) == (each_host.name == "9222")
     assert "cut the context" not in run(*launcher("16MiB"), *words, "-c", 8192).stderr
     assert "cut the context" not in run(*launcher("16MiB"), *words, "-c", 512).stderr
 

@@ -93,7 +93,7 @@ void write_stats(int fd, const std::string& path, const std::string& json) {
   const int stats = options.stats_path.empty() ? -1 : open_stats(options.stats_path);
   Ledger ledger;
   Totals& totals = ledger.page().totals;
-  totals.budget_bytes = totals.largest_budget_bytes = options.budget_bytes;
+  totals.last_budget_bytes = totals.largest_budget_bytes = options.budget_bytes;
   set_environment(options.budget_bytes, ledger.path());
   int status = 0;
   try {

@@ -31,8 +31,8 @@ std::string summary_of(const Totals& totals) {
   std::ostringstream text;
   text << std::fixed << std::setprecision(1) << "used " << format_bytes(totals.peak_bytes)
        << " of a budget of " << format_bytes(totals.largest_budget_bytes);
-  if (totals.budget_bytes < totals.largest_budget_bytes) {
-    text << ", which shrank to " << format_bytes(totals.budget_bytes);
+  if (totals.last_budget_bytes < totals.largest_budget_bytes) {
+    text << ", which shrank to " << format_bytes(totals.last_budget_bytes);
   }
   text << "; read " << format_bytes(totals.bytes_read) << " and waited " << totals.stall_seconds
        << " s for the drive";
@@ -44,7 +44,7 @@ std::string summary_of(const Totals& totals) {
 std::string json_of(const Totals& totals) {
   using Json = nlohmann::ordered_json;
   const Json json{{"budget_bytes", totals.largest_budget_bytes},
-                  {"final_budget_bytes", totals.budget_bytes},
+                  {"final_budget_bytes", totals.last_budget_bytes},
                   {"peak_bytes", totals.peak_bytes},
                   {"bytes_read", totals.bytes_read},
                   {"stall_seconds", totals.stall_seconds},

@@ -52,6 +52,7 @@ BudgetKeeper::BudgetKeeper(std::uint64_t budget_bytes, const char* ledger_path)
 void BudgetKeeper::add_mapped(std::uint64_t bytes) {
   Lock lock(mutex_);
   mapped_bytes_ += bytes;
+  measure(0, running_graphs_ == 0);
   if (claim_least(lock)) return;
   const std::string why = too_small("streaming a model", least_bytes());
   mapped_bytes_ -= bytes;
@@ -77,6 +78,7 @@ void BudgetKeeper::remove(std::uint64_t mapped_bytes, std::uint64_t copied_bytes
   mapped_bytes_ -= mapped_bytes;
   copied_bytes_ -= copied_bytes;
   if (mapped_bytes_ == 0) most_leased_bytes_ = 0;
+  rebalance();
   if (mapped_bytes != 0) filled_bytes_ = 0;
   rebalance();
 }
@@ -92,6 +94,7 @@ void BudgetKeeper::make_room(std::uint64_t bytes) {
 Store& BudgetKeeper::store() {
   if (Store* const made = store_) return *made;
   Lock lock(mutex_);
+  measure(0, true);
   claim_least(lock);
   if (store_ != nullptr) return *store_;
   // Sized for the share that is due, which others may still hold.
@@ -208,7 +211,6 @@ void BudgetKeeper::rebalance() {
   if (Store* const store = store_) {
     const std::uint64_t own = std::max(less(held_bytes_, copied_bytes_), store->staging_bytes() + admitted_bytes_);
     if (own != store->budget_bytes()) store->set_budget(own);
-    filled_bytes_ = std::min(filled_bytes_, own);
   }
   publish();
   self_->held_bytes = std::max(held_bytes_, self_->resident_bytes);
@@ -221,8 +223,10 @@ void BudgetKeeper::publish() {
     const spillway::StoreStats stats = store->stats();
     totals.bytes_read += stats.bytes_read - published_.bytes_read;
     totals.stall_seconds += stats.stall_seconds - published_.stall_seconds;
-    const bool peaked = stats.peak_bytes > published_.peak_bytes;
-    filled_bytes_ = std::max({filled_bytes_, stats.used_bytes, peaked ? stats.peak_bytes : 0});
+    if (stats.peak_bytes > published_.peak_bytes) filled_bytes_ = stats.peak_bytes;
+    totals.peak_bytes = std::max(totals.peak_bytes, stats.peak_bytes);
+    const std::uint64_t unmapped = stats.remapped_bytes - published_.remapped_bytes;
+    filled_bytes_ = std::max(less(std::min(filled_bytes_, store->budget_bytes()), unmapped), stats.used_bytes);
     for (std::size_t i = published_.io.fallbacks.size(); i < stats.io.fallbacks.size(); ++i) {
       say(stats.io.fallbacks[i]);
     }

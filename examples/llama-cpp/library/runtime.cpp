@@ -177,8 +177,10 @@ ggml_status Runtime::stream(ggml_backend_sched_t scheduler, ggml_cgraph* graph) 
   GraphRun run(scheduler, state.callback, found.tasks, store, *state.workspace);
   const ggml_status status = run.run(graph);
   step.finish();
+  if (const char* x = std::getenv("X_LOG")) { auto s = store.stats(); static std::FILE* f = std::fopen(x, "w"); std::fprintf(f, "%.3f budget %zu used %zu read %lu stall %.3f remap %lu plans %lu demand %lu off %lu rs %.3f\n", double(HOST(ggml_time_us)() % 1000000000) / 1e6, store.budget_bytes() >> 20, s.used_bytes >> 20, s.bytes_read / 1000000, s.stall_seconds, s.remapped_bytes >> 20, s.plans, s.demand_fetches, s.off_plan_accesses, s.io.read_seconds); std::fflush(f); }
   keeper.with_totals([&](Totals& totals) {
     ++totals.graphs;
+    totals.last_budget_bytes = totals.budget_bytes;
     totals.expert_uses += run.experts().uses();
     totals.expert_hits += run.experts().hits();
   });

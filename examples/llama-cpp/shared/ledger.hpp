@@ -27,6 +27,7 @@ struct Member {
 struct Totals {
   std::uint64_t budget_bytes = 0;
   std::uint64_t largest_budget_bytes = 0;
+  std::uint64_t last_budget_bytes = 0;  ///< When a graph last ended.
   std::uint64_t peak_bytes = 0;
   std::uint64_t bytes_read = 0;
   std::uint64_t expert_uses = 0;
