@@ -39,6 +39,8 @@ def main():
     sources = [
         path for top in ("examples", "tests") for path in sorted((ROOT / top).rglob("*.cpp"))
     ]
+    # These need llama.cpp's headers, and `./dev llama lint` has those.
+    sources = [s for s in sources if not {"llama", "llama-cpp"} & set(s.relative_to(ROOT).parts)]
     if toolchain.missing & {"CUDA", "NCCL"}:
         report_skip("clang-tidy on what needs CUDA and NCCL")
         words = "cuda", "nccl", "gpu"

@@ -29,7 +29,7 @@ llama_need_host() {
 }
 
 # Any version's headers will do: $LLAMA_INCLUDE, or the system's, or those of a package.
-llama_build() {
+llama_headers() {
   need g++:c++ meson:meson ninja-build:ninja pkg-config:pkg-config libcli11-dev:pc/CLI11 \
     nlohmann-json3-dev:pc/nlohmann_json
   want liburing-dev:pc/liburing
@@ -45,6 +45,10 @@ llama_build() {
     say "this needs llama.cpp's headers: set LLAMA_INCLUDE to the folder of llama.h and ggml.h"
     exit 1
   fi
+}
+
+llama_build() {
+  llama_headers
   configure build/llama examples/llama-cpp "-Dllama_include=$llama_include" \
     -Dwerror="$([[ -n ${CI:-} ]] && echo true || echo false)"
   ninja -C build/llama -j "$(nproc)" >&2
@@ -85,28 +89,34 @@ runpy.run_path(sys.argv[0], run_name="__main__")' "$cache/llama-python" \
   mv "$model.part" "$model"
 }
 
-llama_test() {
+llama_set_up() {
   local version
   for version in "${llama_versions[@]}"; do llama_need_host "$version"; done
-  llama_build
   llama_python
+  need util-linux-extra:fincore
   want mesa-vulkan-drivers:vulkaninfo
-  llama_debian_host || go_without "Debian's llama.cpp"
+  # It changes daily, so CI does not depend on it.
+  llama_debian_host || say "going on without Debian's llama.cpp"
   llama_smollm2 || true
+}
+
+llama_test() {
+  llama_set_up
+  llama_build
   make_scratch
   "$cache/llama-python/bin/python" -m pytest -q -p no:cacheprovider --basetemp "$scratch/tests" \
     tests/llama "$@"
 }
 
-# The project's own lint has no llama.cpp headers.
 llama_lint() {
-  llama_build
+  llama_headers
   need clang-tidy-19:clang-tidy-19
+  make_scratch
   local folder
   for folder in library launcher; do
-    printf '#include "%s"\n' "$PWD"/examples/llama-cpp/{"$folder",shared}/*.cpp >"build/llama/$folder.cpp"
+    printf '#include "%s"\n' "$PWD"/examples/llama-cpp/{"$folder",shared}/*.cpp >"$scratch/$folder.cpp"
   done
-  clang-tidy-19 --quiet --config-file=.clang-tidy build/llama/{library,launcher}.cpp tests/llama/*.cpp \
+  clang-tidy-19 --quiet --config-file=.clang-tidy "$scratch"/{library,launcher}.cpp tests/llama/*.cpp \
     -- -std=c++20 -Iinclude -Iexamples/llama-cpp -Iexamples/llama-cpp/include \
     -idirafter "${llama_include:-/usr/include}" -DSPILLWAY_LLAMA_LIBDIR='""'
 }
