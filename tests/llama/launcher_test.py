@@ -145,16 +145,6 @@ def test_neither_the_loader_nor_the_warm_up_reads_the_model(each_host, model, tm
     assert int(cached) < path.stat().st_size / 4
 
 
-def test_a_draft_model(each_host, model, tmp_path):
-    words = [*each_host.tool("llama-speculative"), "-m", model("mixtral"), "-md", model("qwen3moe")]
-    words += ["-p", "a b c", "-n", 12, "-t", 1, "-td", 1, "-c", 256, "--temp", 0]
-    done = run(*launcher("4MiB", tmp_path / "stats"), *words)
-    assert done.stdout.strip() and done.stdout == run(*words, "--no-repack").stdout
-    stats = stats_in(tmp_path / "stats")
-    assert stats["streamed_weight_bytes"] > 1.5 * model("mixtral").stat().st_size
-    assert stats["peak_bytes"] <= 4 * MIB
-
-
 def test_static_programs(model, tmp_path):
     source = hosts.ROOT / "tests/llama/own_loader.c"
     run("cc", "-static", source, "-o", tmp_path / "static")

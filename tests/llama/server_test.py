@@ -14,6 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 import hosts
 from hosts import MIB, launcher
 
+DRAFTING = {
+    "8646": ["--draft-p-min", 0],
+    "9222": ["--spec-type", "draft-simple", "--spec-draft-p-min", 0],
+}
+
 
 class Server:
     def __init__(self, port):
@@ -25,13 +30,16 @@ class Server:
             answer = link.getresponse()
             return answer.status, json.load(answer)
 
-    def complete(self, prompt, tokens=8, status=200, **more):
+    def answer(self, prompt, tokens=8, status=200, **more):
         body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "ignore_eos": True}
         # A seeded model's bytes are no text.
         body["grammar"] = "root ::= [ -~]*"
         got, answer = self.ask("/completion", body | more)
         assert got == status, answer
-        return answer.get("content")
+        return answer
+
+    def complete(self, *words, **more):
+        return self.answer(*words, **more).get("content")
 
 
 @contextlib.contextmanager
@@ -78,6 +86,20 @@ def test_two_slots_of_smollm2(each_host, model, tmp_path):
 
 def test_two_slots_of_experts(each_host, model, tmp_path):
     check_two_slots(each_host, model("qwen3moe"), 3 * MIB, tmp_path)
+
+
+def test_a_draft_model(each_host, model, tmp_path):
+    def text(before, *flags):
+        flags = "-m", model("mixtral"), "-md", model("qwen3moe"), "-td", 1, "-c", 256, *flags
+        with serving(before, each_host, tmp_path, *flags, *DRAFTING[each_host.name]) as server:
+            answer = server.answer("a b c", 12)
+        assert answer["timings"]["draft_n"] > 0
+        return answer["content"]
+
+    assert text(launcher("4MiB", tmp_path / "stats")) == text([], "--no-repack")
+    stats = json.loads((tmp_path / "stats").read_text())
+    assert stats["streamed_weight_bytes"] > 1.5 * model("mixtral").stat().st_size
+    assert stats["peak_bytes"] <= 4 * MIB
 
 
 def test_it_goes_on_after_a_read_error(each_host, model, tmp_path):
