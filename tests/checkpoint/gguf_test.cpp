@@ -19,7 +19,9 @@ std::string packed(Numbers... numbers) {
   return (std::string(reinterpret_cast<const char*>(&numbers), sizeof numbers) + ...);
 }
 
-std::string counted(std::string_view text) { return concat(packed(std::uint64_t{text.size()}), text); }
+std::string counted(std::string_view text) {
+  return concat(packed(std::uint64_t{text.size()}), text);
+}
 
 std::string array_of(std::uint32_t type, std::uint64_t count, std::string_view items = {}) {
   return concat(packed(type, count), items);
@@ -48,14 +50,16 @@ struct Builder {
     infos += packed(type, offset);
     return *this;
   }
-  Builder& tensor(std::string_view name, std::uint32_t type, const std::vector<std::uint64_t>& sizes,
-                  std::string_view bytes) {
+  Builder& tensor(std::string_view name, std::uint32_t type,
+                  const std::vector<std::uint64_t>& sizes, std::string_view bytes) {
     data.resize(detail::round_up(data.size(), alignment));
     info(name, type, sizes, data.size());
     data += bytes;
     return *this;
   }
-  Builder& text(std::string_view name, std::string_view bytes) { return tensor(name, 24, {bytes.size()}, bytes); }
+  Builder& text(std::string_view name, std::string_view bytes) {
+    return tensor(name, 24, {bytes.size()}, bytes);
+  }
   Builder& part(std::uint16_t number, std::uint16_t count, std::int32_t tensors) {
     key("split.no", 2, packed(number)).key("split.count", 2, packed(count));
     return key("split.tensors.count", 5, packed(tensors));
@@ -98,7 +102,8 @@ TEST_CASE("GGUF tensors are read in place, in each version and at any alignment"
       file.text("first", "abc").tensor("blocks", 2, {64, 3}, blocks).tensor("none", 0, {0, 5}, "");
       file.tensor("scalar", 0, {}, packed(1.5F));
       TensorStore<> store({.budget = 1_MiB});
-      const GgufListing model = attach_gguf(store, dir.write(concat(version, '-', alignment), file.bytes()));
+      const GgufListing model =
+          attach_gguf(store, dir.write(concat(version, '-', alignment), file.bytes()));
       CHECK(model.files.at(0).version == version);
       CHECK(model.tensors.at(1).type == 2);
       CHECK(store.info(store.find("blocks")).dtype == DType("q4_0", 32, 18));
@@ -118,16 +123,25 @@ TEST_CASE("GGUF metadata keeps every type of value") {
   const std::string long_text(300'000, 'x');
   Builder file;
   file.key("u8", 0, "\xFF").key("i8", 1, "\xFF").key("u16", 2, packed(std::uint16_t{500}));
-  file.key("i16", 3, packed(std::int16_t{-500})).key("u32", 4, packed(7U)).key("i32", 5, packed(-7));
+  file.key("i16", 3, packed(std::int16_t{-500}))
+      .key("u32", 4, packed(7U))
+      .key("i32", 5, packed(-7));
   file.key("f32", 6, packed(0.5F)).key("bool", 7, "\1").key("text", 8, counted(long_text));
-  file.key("u64", 10, packed(UINT64_MAX)).key("i64", 11, packed(INT64_MIN)).key("f64", 12, packed(0.1));
+  file.key("u64", 10, packed(UINT64_MAX))
+      .key("i64", 11, packed(INT64_MIN))
+      .key("f64", 12, packed(0.1));
   file.key("words", 9, array_of(8, 2, counted("é") + counted("")));
   file.key("nested", 9, array_of(9, 2, array_of(5, 2, packed(1, 2)) + array_of(7, 1, "\1")));
   const GgufListing model = list_gguf(dir.write("model.gguf", file.bytes()));
   const GgufMetadata& values = model.metadata();
   CHECK(model.tensors.empty());
-  for (const auto& [key, number] : std::map<std::string, std::int64_t>{
-           {"u8", 255}, {"i8", -1}, {"u16", 500}, {"i16", -500}, {"u32", 7}, {"i32", -7}, {"i64", INT64_MIN}}) {
+  for (const auto& [key, number] : std::map<std::string, std::int64_t>{{"u8", 255},
+                                                                       {"i8", -1},
+                                                                       {"u16", 500},
+                                                                       {"i16", -500},
+                                                                       {"u32", 7},
+                                                                       {"i32", -7},
+                                                                       {"i64", INT64_MIN}}) {
     CHECK(integer_of(values.at(key)) == number);
   }
   for (const char* key : {"u64", "bool", "f32", "text"}) CHECK(!integer_of(values.at(key)));
@@ -136,7 +150,8 @@ TEST_CASE("GGUF metadata keeps every type of value") {
   CHECK(std::get<double>(values.at("f64")) == 0.1);
   CHECK(std::get<bool>(values.at("bool")));
   CHECK(std::get<std::string>(values.at("text")) == long_text);
-  CHECK(items_of<std::string>(std::get<GgufArray>(values.at("words"))) == std::vector<std::string>{"é", ""});
+  CHECK(items_of<std::string>(std::get<GgufArray>(values.at("words"))) ==
+        std::vector<std::string>{"é", ""});
   const auto& nested = items_of<GgufArray>(std::get<GgufArray>(values.at("nested")));
   CHECK(items_of<std::int32_t>(nested.at(0)) == std::vector{1, 2});
   CHECK(items_of<bool>(nested.at(1)) == std::vector{true});
@@ -176,7 +191,9 @@ TEST_CASE("a GGUF is attached under a prefix, all or none") {
   TensorStore<> store({.budget = 1_MiB});
   store.create("b", DType::u8, {1});
   check_error(Errc::invalid_argument, [&] { attach_gguf(store, path); }, "'b'", "prefix");
-  check_error(Errc::invalid_argument, [&] { attach_gguf(store, path, {.prefix = "x", .alignment = 3}); }, "alignment");
+  check_error(
+      Errc::invalid_argument, [&] { attach_gguf(store, path, {.prefix = "x", .alignment = 3}); },
+      "alignment");
   CHECK(store.names().size() == 1);
   attach_gguf(store, path, {.prefix = "draft/", .alignment = 32});
   CHECK(contents(store, "draft/b") == "2");
@@ -211,8 +228,10 @@ TEST_CASE("what is not a sound GGUF is refused with the cause") {
   check_bad(Builder().text("a", "x").info("b", 24, {64}, UINT64_MAX - 31).bytes(), "cut short");
   check_bad(Builder().text("a", "x").text("a", "y").bytes(), "two tensors");
 
-  const std::string whole = Builder().key("k", 9, array_of(8, 1, counted("v"))).text("t", "data").bytes();
-  for (std::size_t size = 4; size < whole.size(); ++size) check_bad(whole.substr(0, size), "cut short");
+  const std::string whole =
+      Builder().key("k", 9, array_of(8, 1, counted("v"))).text("t", "data").bytes();
+  for (std::size_t size = 4; size < whole.size(); ++size)
+    check_bad(whole.substr(0, size), "cut short");
 }
 
 TEST_CASE("a GGUF past a limit is refused before memory is taken for it") {

@@ -157,12 +157,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   static const auto target = [] {
     const char* const name = std::getenv("SPILLWAY_FUZZ_TARGET");
     const std::map<std::string, void (*)(std::string_view)> targets{
-        {"safetensors", fuzz_safetensors},
-        {"gguf", fuzz_gguf},
-        {"index", fuzz_index},
-        {"manifest", fuzz_manifest},
-        {"trace", fuzz_trace},
-        {"plan", fuzz_plan}};
+        {"safetensors", fuzz_safetensors}, {"gguf", fuzz_gguf},   {"index", fuzz_index},
+        {"manifest", fuzz_manifest},       {"trace", fuzz_trace}, {"plan", fuzz_plan}};
     expect(name != nullptr && targets.contains(name), "SPILLWAY_FUZZ_TARGET names a target");
     return targets.at(name);
   }();

@@ -35,7 +35,9 @@ def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     shapes = seeded.SMALL | {
         # Over 256 MiB, with 32 KiB of KV cache for each token.
-        "large": seeded.Model("qwen3moe", 8, 256, 256, 8, 8, 128, experts=256, chosen=8, skew=0, context=8192),
+        "large": seeded.Model(
+            "qwen3moe", 8, 256, 256, 8, 8, 128, experts=256, chosen=8, skew=0, context=8192
+        ),
         "routed": seeded.Model("qwen3moe", 6, 256, 256, experts=64, chosen=4, skew=1.2),
     }
 

@@ -3,10 +3,12 @@
 // Usage: driver MODEL [SETTING=VALUE...] [ACTION=COUNT...]. Each action prints a line of JSON.
 //   prompt=N   a prompt for each slot     decode=N  that many tokens for each slot
 //   wait=1     reads a line               reload=1  frees the model and loads it again
+//   rewind=1   forgets all tokens, so that the same ones come again
 #include <dlfcn.h>
 #include <llama.h>
 #include <spillway-llama.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -18,7 +20,7 @@
 namespace {
 
 std::map<std::string, std::string> settings{
-    {"threads", "1"},  {"ubatch", "512"},  {"context", "512"}, {"slots", "1"},
+    {"threads", "1"},  {"ubatch", "512"},   {"context", "512"}, {"slots", "1"},
     {"contexts", "1"}, {"all_logits", "0"}, {"repack", "1"},    {"gpu_layers", "0"},
     {"cpu_moe", "0"},  {"twice", "0"},      {"logits", ""},     {"routes", ""},
     {"lora", ""},      {"embed", ""}};
@@ -34,7 +36,8 @@ bool watch_routes(ggml_tensor* node, bool asks, void*) {
   if (asks) return std::strncmp(node->name, "ffn_moe_topk-", 13) == 0;
   static std::FILE* const routes = open_for("routes");
   for (std::size_t token = 0; token < static_cast<std::size_t>(node->ne[1]); ++token) {
-    auto* ids = reinterpret_cast<std::int32_t*>(static_cast<char*>(node->data) + token * node->nb[1]);
+    auto* ids =
+        reinterpret_cast<std::int32_t*>(static_cast<char*>(node->data) + token * node->nb[1]);
     if (number("twice") != 0) ids[2] = ids[0];
     for (int slot = 0; routes != nullptr && slot < node->ne[0]; ++slot) {
       std::fprintf(routes, "%s/%d\n", node->name, ids[slot]);
@@ -59,7 +62,7 @@ class Context {
  public:
   Context(llama_model* model, int index)
       : vocabulary_(static_cast<std::size_t>(llama_vocab_n_tokens(llama_model_get_vocab(model)))),
-        random_(static_cast<std::uint64_t>(index)),
+        seed_(static_cast<std::uint64_t>(index)),
         logits_(open_for("logits", std::to_string(index))) {
     llama_context_params params = llama_context_default_params();
     params.n_ctx = params.n_batch = static_cast<std::uint32_t>(number("context"));
@@ -73,7 +76,8 @@ class Context {
     if (settings["lora"].empty()) return;
     llama_adapter_lora* adapter = llama_adapter_lora_init(model, settings["lora"].c_str());
     float scale = 1;
-    if (adapter == nullptr || llama_set_adapters_lora(context_, &adapter, 1, &scale) != 0) std::exit(5);
+    if (adapter == nullptr || llama_set_adapters_lora(context_, &adapter, 1, &scale) != 0)
+      std::exit(5);
   }
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
@@ -108,10 +112,17 @@ class Context {
     return 0;
   }
 
+  void rewind() {
+    llama_memory_clear(llama_get_memory(context_), false);
+    position_ = 0;
+    random_ = seed_;
+  }
+
  private:
   llama_context* context_ = nullptr;
   std::size_t vocabulary_;
-  std::uint64_t random_;
+  std::uint64_t seed_;
+  std::uint64_t random_ = seed_;
   std::FILE* logits_;
   int position_ = 0;
 };
@@ -125,7 +136,8 @@ void print_memory() {
     std::FILE* const file = std::fopen(path, "r");
     for (char line[4352]; std::fgets(line, sizeof line, file) != nullptr;) {
       unsigned long kib = 0;
-      if (std::sscanf(line, "%lx-%lx", &kib, &kib) == 2) in_model = std::strstr(line, ".gguf") != nullptr;
+      if (std::sscanf(line, "%lx-%lx", &kib, &kib) == 2)
+        in_model = std::strstr(line, ".gguf") != nullptr;
       if (std::sscanf(line, "VmHWM: %lu", &kib) == 1) peak = kib << 10;
       if (std::sscanf(line, "Rss: %lu", &kib) == 1 && !in_model) own += kib << 10;
     }
@@ -152,7 +164,8 @@ void report(int status, double seconds) {
 int run_all(const std::vector<Context*>& contexts, int passes, int tokens) {
   std::vector<int> statuses(contexts.size());
   const auto run = [&](std::size_t i) {
-    for (int pass = 0; pass < passes && statuses[i] == 0; ++pass) statuses[i] = contexts[i]->run(tokens);
+    for (int pass = 0; pass < passes && statuses[i] == 0; ++pass)
+      statuses[i] = contexts[i]->run(tokens);
   };
   std::vector<std::thread> threads;
   for (std::size_t i = 1; i < contexts.size(); ++i) threads.emplace_back(run, i);
@@ -204,6 +217,7 @@ int main(int argc, char** argv) {
     if (action == "prompt") status = run_all(contexts, 1, count);
     if (action == "decode") status = run_all(contexts, count, 1);
     if (action == "reload") reload();
+    if (action == "rewind") std::ranges::for_each(contexts, &Context::rewind);
     if (action == "wait") std::getchar();
     report(status, static_cast<double>(ggml_time_us() - start) / 1e6);
   }

@@ -37,9 +37,16 @@ class Host:
 
     def compile(self, name, *sources, before=(), after=()):
         program = BUILD / f"{name}-{self.name}"
-        if not program.exists() or any(s.stat().st_mtime > program.stat().st_mtime for s in sources):
-            flags = "-std=c++20 -fvisibility-inlines-hidden -Wall -Wextra -Werror -pthread -Wl,--allow-shlib-undefined".split()
-            flags += ["-idirafter", self.prefix / "include", "-I", ROOT / "examples/llama-cpp/include"]
+        if not program.exists() or any(
+            s.stat().st_mtime > program.stat().st_mtime for s in sources
+        ):
+            flags = ["-std=c++20", "-fvisibility-inlines-hidden", "-Wall", "-Wextra", "-Werror", "-pthread", "-Wl,--allow-shlib-undefined"]
+            flags += [
+                "-idirafter",
+                self.prefix / "include",
+                "-I",
+                ROOT / "examples/llama-cpp/include",
+            ]
             flags += [] if self.name == "debian" else [f"-Wl,--disable-new-dtags,-rpath,{self.lib}"]
             libraries = [self.lib / f"lib{each}.so" for each in ("llama", "ggml", "ggml-base")]
             command = ["c++", *flags, *sources, *before, *libraries, *after, "-o", program]

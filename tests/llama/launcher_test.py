@@ -48,7 +48,19 @@ print(call("llama_get_logits_ith", ctypes.POINTER(ctypes.c_float), context, -1)[
 
 
 def complete(host, path, *flags):
-    return [*host.tool("llama-completion"), "-m", path, "-p", "a", "-n", 4, "-t", 1, "-no-cnv", *flags]
+    return [
+        *host.tool("llama-completion"),
+        "-m",
+        path,
+        "-p",
+        "a",
+        "-n",
+        4,
+        "-t",
+        1,
+        "-no-cnv",
+        *flags,
+    ]
 
 
 def stats_in(path):
@@ -132,13 +144,17 @@ def test_a_wrapper_script_and_a_python_program(each_host, model, tmp_path):
     done = run(*launcher("2MiB", "stats"), *wrapper, *words, cwd=tmp_path)
     assert done.stdout == run(*words).stdout
     assert stats_in(tmp_path / "stats")["bytes_read"] > 0
-    assert re.fullmatch(r"spillway: used .* of a budget of 2 MiB; read .*", done.stderr.splitlines()[-1])
+    assert re.fullmatch(
+        r"spillway: used .* of a budget of 2 MiB; read .*", done.stderr.splitlines()[-1]
+    )
 
 
 def test_neither_the_loader_nor_the_warm_up_reads_the_model(each_host, model, tmp_path):
     path = model("large")
     hosts.drop_from_page_cache(path)
-    done = run(*launcher(stats=tmp_path / "stats"), *complete(each_host, path, "-c", 256, "--mlock"))
+    done = run(
+        *launcher(stats=tmp_path / "stats"), *complete(each_host, path, "-c", 256, "--mlock")
+    )
     assert re.search(r"in a budget of .*, chosen from", done.stderr) and "not locked" in done.stderr
     assert 0 < stats_in(tmp_path / "stats")["bytes_read"] < path.stat().st_size / 2
     cached = run("fincore", "--bytes", "--noheadings", "--output", "RES", path).stdout
@@ -189,7 +205,9 @@ def test_a_budget_too_small_names_one_that_does(host, tmp_path):
     command = *host.driver(), seeded.write_model(tmp_path / "wide.gguf", shape), "decode=1"
     done = run(*launcher("1MiB"), *command)
     assert actions(done)[0]["status"] < 0
-    enough = re.search(r"too small for 'blk.0.attn_._b.weight'; pass --budget (\w+)", done.stderr)[1]
+    enough = re.search(r"too small for 'blk.0.attn_._b.weight'; pass --budget (\w+)", done.stderr)[
+        1
+    ]
     assert actions(run(*launcher(enough), *command))[0]["status"] == 0
 
 

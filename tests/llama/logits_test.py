@@ -67,7 +67,9 @@ def test_lora(each_host, model, tmp_path):
     adapter = seeded.write_lora(tmp_path / "lora.gguf", seeded.QWEN)
     check_same(each_host, model("qwen3moe"), tmp_path, [2], f"lora={adapter}", *WORK)
     with pytest.raises(AssertionError, match="in 2 MiB"):
-        check_same(each_host, model("qwen3moe"), tmp_path, [2], f"lora={adapter}", *WORK, stock=["lora="])
+        check_same(
+            each_host, model("qwen3moe"), tmp_path, [2], f"lora={adapter}", *WORK, stock=["lora="]
+        )
 
 
 def test_split_files_with_odd_names(each_host, model, tmp_path):
@@ -113,7 +115,10 @@ def test_experts_on_the_host_beside_a_gpu(host, model, tmp_path):
     drivers = list(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
     env = {"GGML_VK_VISIBLE_DEVICES": "0", "VK_DRIVER_FILES": ":".join(map(str, drivers))}
     env["XDG_CACHE_HOME"] = str(tmp_path)
-    if "Vulkan0" not in run(*host.tool("llama-bench"), "--list-devices", env=env, status=None).stdout:
+    if (
+        "Vulkan0"
+        not in run(*host.tool("llama-bench"), "--list-devices", env=env, status=None).stdout
+    ):
         pytest.skip("this machine has no software Vulkan that llama.cpp takes")
     path = model("mixtral")
     work = "gpu_layers=99", "cpu_moe=1", "prompt=40", "decode=1"
@@ -169,7 +174,9 @@ def test_a_program_that_embeds_it(each_host, model, tmp_path):
     for budget in 2 * MIB, 0:
         last = actions(run(*embedding, *work, f"embed={budget}"))[-1]
         assert logits_in(tmp_path) == expected
-        assert 0 < last["peak_bytes"] <= (budget or last["budget_bytes"]) and last["expert_uses"] > 0
+        assert (
+            0 < last["peak_bytes"] <= (budget or last["budget_bytes"]) and last["expert_uses"] > 0
+        )
     assert "too small" in run(*embedding, *work, "embed=5", status=6).stderr
     misordered = each_host.driver("misordered", after=ours)
     assert "before -lllama" in run(*misordered, *work, "embed=0", status=6).stderr

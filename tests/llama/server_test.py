@@ -133,7 +133,9 @@ def test_a_router_s_models_share_the_budget(each_host, model, tmp_path):
     def texts(before, *flags):
         flags = "--models-dir", tmp_path / "models", "-c", 256, *flags
         with serving(before, each_host, tmp_path, *flags) as server:
-            return [server.complete("a b c", 24, model=name, cache_prompt=False) for name in 2 * names]
+            return [
+                server.complete("a b c", 24, model=name, cache_prompt=False) for name in 2 * names
+            ]
 
     assert texts(launcher("8MiB", tmp_path / "stats")) == texts([], "--no-repack")
     stats = json.loads((tmp_path / "stats").read_text())

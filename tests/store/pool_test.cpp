@@ -48,7 +48,26 @@ TEST_CASE("a pool never maps more than its limit") {
       pool.set_limit(limit = std::max(pool.used_bytes(), 4_MiB + random() % 4_MiB));
     pool.unmap_listed();
     REQUIRE(pool.mapped_bytes() <= limit);
+    REQUIRE(pool.spare_bytes() <= pool.mapped_bytes() - pool.used_bytes());
   }
+}
+
+TEST_CASE("free memory is spare only if it has been used, and until it is unmapped") {
+  Runs pool(8_MiB);
+  std::byte* const first = pool.take(2_MiB);
+  pool.take(1_MiB);
+  CHECK(pool.spare_bytes() == 0);
+  pool.give_back(first, 2_MiB);
+  CHECK(pool.spare_bytes() == 2_MiB);
+  pool.give_back(pool.take(4_MiB), 4_MiB);
+  CHECK(pool.spare_bytes() == 6_MiB);
+  pool.set_limit(5_MiB + 512_KiB);
+  pool.unmap_listed();
+  CHECK(pool.spare_bytes() == 4_MiB);
+  pool.unmap_all_free();
+  CHECK(pool.spare_bytes() == 4_MiB);
+  pool.unmap_listed();
+  CHECK(pool.spare_bytes() == 0);
 }
 
 TEST_CASE("scattered holes leave memory, and do not use up the process's mappings") {

@@ -23,7 +23,8 @@ struct spillway_llama_stats {
 };
 
 /* A budget of 0 follows the memory that is available. Under the launcher, the launcher's budget
- * holds instead. Returns NULL, or the cause of failure, which lasts until this thread calls again. */
+ * holds instead. Returns NULL, or the cause of failure, which lasts until this thread calls again.
+ */
 const char* spillway_llama_start(uint64_t budget_bytes);
 
 /* All zeros until a model has been loaded. */

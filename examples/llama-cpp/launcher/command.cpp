@@ -25,7 +25,8 @@ fs::path on_path(const std::string& program) {
   if (program.find('/') != program.npos || folders == nullptr) return program;
   std::istringstream list(folders);
   for (std::string folder; std::getline(list, folder, ':');) {
-    if (::access((fs::path(folder) / program).c_str(), X_OK) == 0) return fs::path(folder) / program;
+    if (::access((fs::path(folder) / program).c_str(), X_OK) == 0)
+      return fs::path(folder) / program;
   }
   return {};
 }
@@ -33,7 +34,8 @@ fs::path on_path(const std::string& program) {
 bool is_static(const fs::path& program) {
   std::error_code absent;
   // The dynamic loader has no loader of its own.
-  if (!fs::is_regular_file(program, absent) || program.filename().native().starts_with("ld-")) return false;
+  if (!fs::is_regular_file(program, absent) || program.filename().native().starts_with("ld-"))
+    return false;
   std::ifstream file(program, std::ios::binary);
   const auto read = [&](auto& record) {
     return file.read(reinterpret_cast<char*>(&record), sizeof record).good();
@@ -70,7 +72,8 @@ void check_preloadable(const std::string& program) {
   throw std::runtime_error(
       "'" + program +
       "' is linked statically, so its weights cannot be streamed; use a build of llama.cpp with "
-      "shared libraries (-DBUILD_SHARED_LIBS=ON). If it only starts llama.cpp, run it from a script");
+      "shared libraries (-DBUILD_SHARED_LIBS=ON). If it only starts llama.cpp, run it from a "
+      "script");
 }
 
 void set_environment(std::uint64_t budget_bytes, const std::string& ledger_path) {

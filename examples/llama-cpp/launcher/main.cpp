@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <fstream>
 #include <filesystem>
+#include <fstream>
 
 #include <CLI/CLI.hpp>
 
@@ -44,9 +44,11 @@ std::uint64_t read_budget(const std::string& text) {
 /// The command begins at the first word that is no option or value of ours, and is not parsed.
 Options parse(CLI::App& app, std::vector<std::string> words) {
   Options options;
-  const auto set_budget = [&](const std::string& text) { options.budget_bytes = read_budget(text); };
-  app.add_option_function<std::string>("--budget", set_budget,
-                                       "Memory for weights, such as 4GiB (default: what is available)")
+  const auto set_budget = [&](const std::string& text) {
+    options.budget_bytes = read_budget(text);
+  };
+  app.add_option_function<std::string>(
+         "--budget", set_budget, "Memory for weights, such as 4GiB (default: what is available)")
       ->type_name("SIZE");
   const auto is_path = [](const std::string& text) {
     return text.empty() || text.starts_with("--") ? "needs a value: a path" : "";
@@ -58,7 +60,8 @@ Options parse(CLI::App& app, std::vector<std::string> words) {
 
   auto first = words.begin();
   while (first != words.end() && first->starts_with('-') && *first != "--") {
-    const bool has_value = (*first == "--budget" || *first == "--stats") && first + 1 != words.end();
+    const bool has_value =
+        (*first == "--budget" || *first == "--stats") && first + 1 != words.end();
     first += has_value ? 2 : 1;
   }
   app.parse(std::vector(std::make_reverse_iterator(first), words.rend()));
@@ -71,7 +74,8 @@ Options parse(CLI::App& app, std::vector<std::string> words) {
 int open_stats(const std::string& path) {
   std::string magic(4, '\0');
   if (std::filesystem::is_regular_file(path)) std::ifstream(path).read(magic.data(), 4);
-  if (magic == "GGUF") throw std::runtime_error("--stats: '" + path + "' is a model; use another name");
+  if (magic == "GGUF")
+    throw std::runtime_error("--stats: '" + path + "' is a model; use another name");
   const int fd = ::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
   check_call(fd >= 0, ("--stats: cannot write '" + path + "'").c_str());
   return fd;
@@ -79,7 +83,8 @@ int open_stats(const std::string& path) {
 
 void write_stats(int fd, const std::string& path, const std::string& json) {
   std::error_code not_a_file;
-  if (!path.starts_with("/dev/")) std::filesystem::resize_file(path_of_descriptor(fd), 0, not_a_file);
+  if (!path.starts_with("/dev/"))
+    std::filesystem::resize_file(path_of_descriptor(fd), 0, not_a_file);
   check_call(::write(fd, json.data(), json.size()) == std::ssize(json),
              ("--stats: cannot write '" + path + "'").c_str());
 }
@@ -99,7 +104,8 @@ void write_stats(int fd, const std::string& path, const std::string& json) {
   try {
     status = supervise(options.command);
   } catch (const CannotRun& cause) {
-    say("cannot run '" + options.command.front() + "': " + std::generic_category().message(cause.error));
+    say("cannot run '" + options.command.front() +
+        "': " + std::generic_category().message(cause.error));
     std::exit(cause.error == ENOENT ? 127 : 126);
   }
   if (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) {

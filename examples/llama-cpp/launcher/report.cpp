@@ -36,7 +36,8 @@ std::string summary_of(const Totals& totals) {
   }
   text << "; read " << format_bytes(totals.bytes_read) << " and waited " << totals.stall_seconds
        << " s for the drive";
-  if (totals.expert_uses != 0) text << "; " << 100 * hit_rate(totals) << "% of experts were in memory";
+  if (totals.expert_uses != 0)
+    text << "; " << 100 * hit_rate(totals) << "% of experts were in memory";
   if (totals.failed_graphs != 0) text << "; failed passes: " << totals.failed_graphs;
   return text.str();
 }

@@ -28,7 +28,8 @@ class Witness {
  public:
   Witness() {
     std::array<int, 2> ends{};
-    check_call(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0, "socketpair");
+    check_call(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0,
+               "socketpair");
     check_call((process_ = ::fork()) >= 0, "cannot start a process");
     if (process_ == 0) {
       // Under a name of its own, so that what is sent to the launcher by name does not come here.

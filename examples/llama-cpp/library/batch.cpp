@@ -26,8 +26,9 @@ ggml_tensor matrix_like(const ggml_tensor& tensor, const void* data, std::int64_
 }
 
 Batch::Batch()
-    : context_(HOST(ggml_init)({HOST(ggml_graph_overhead_custom)(most_nodes, false), nullptr, true}),
-               HOST(ggml_free)),
+    : context_(
+          HOST(ggml_init)({HOST(ggml_graph_overhead_custom)(most_nodes, false), nullptr, true}),
+          HOST(ggml_free)),
       graph_(HOST(ggml_new_graph_custom)(context_.get(), most_nodes, false)) {}
 
 const std::byte* Batch::hold(spillway::ReadLease lease) {

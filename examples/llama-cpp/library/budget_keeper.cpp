@@ -20,7 +20,9 @@ double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-std::uint64_t less(std::uint64_t bytes, std::uint64_t taken) { return bytes - std::min(bytes, taken); }
+std::uint64_t less(std::uint64_t bytes, std::uint64_t taken) {
+  return bytes - std::min(bytes, taken);
+}
 
 std::uint64_t sum_of(const Ledger::Page& page, std::uint64_t Member::* field) {
   std::uint64_t sum = 0;
@@ -79,8 +81,6 @@ void BudgetKeeper::remove(std::uint64_t mapped_bytes, std::uint64_t copied_bytes
   copied_bytes_ -= copied_bytes;
   if (mapped_bytes_ == 0) most_leased_bytes_ = 0;
   rebalance();
-  if (mapped_bytes != 0) filled_bytes_ = 0;
-  rebalance();
 }
 
 void BudgetKeeper::make_room(std::uint64_t bytes) {
@@ -103,7 +103,8 @@ Store& BudgetKeeper::store() {
     const auto& members = ledger_.page().members;
     return divide(budget_bytes_, members).at(static_cast<std::size_t>(self_ - members.data()));
   }();
-  store_ = new Store(std::max(least_budget_bytes, less(std::min(due, 3 * mapped_bytes_), copied_bytes_)));
+  store_ = new Store(
+      std::max(least_budget_bytes, less(std::min(due, 3 * mapped_bytes_), copied_bytes_)));
   return *store_;
 }
 
@@ -190,7 +191,8 @@ void BudgetKeeper::measure(std::uint64_t growth_bytes, bool may_grow) {
   }
   // Each change may cost a new plan, so small ones are passed over.
   std::uint64_t& budget = page.totals.budget_bytes;
-  if (fitting + margin / 4 < budget || (may_grow && fitting > budget + margin / 2)) budget = fitting;
+  if (fitting + margin / 4 < budget || (may_grow && fitting > budget + margin / 2))
+    budget = fitting;
   // The margin gives way before the model does.
   budget = std::max(budget, std::min(least, less(ours, growth_bytes)));
 }
@@ -202,14 +204,17 @@ void BudgetKeeper::rebalance() {
   Ledger::Page& page = ledger_.page();
   budget_bytes_ = page.totals.budget_bytes;
   self_->least_bytes = least_bytes();
-  self_->wanted_bytes = mapped_bytes_ == 0 ? 0 : self_->least_bytes + mapped_bytes_ + mapped_bytes_ / 32;
+  self_->wanted_bytes =
+      mapped_bytes_ == 0 ? 0 : self_->least_bytes + mapped_bytes_ + mapped_bytes_ / 32;
   others_least_bytes_ = sum_of(page, &Member::least_bytes) - self_->least_bytes;
   const std::uint64_t due =
       divide(budget_bytes_, page.members).at(static_cast<std::size_t>(self_ - page.members.data()));
-  const std::uint64_t free = less(budget_bytes_, sum_of(page, &Member::held_bytes) - self_->held_bytes);
+  const std::uint64_t free =
+      less(budget_bytes_, sum_of(page, &Member::held_bytes) - self_->held_bytes);
   held_bytes_ = std::min(due, std::max(free, held_bytes_));
   if (Store* const store = store_) {
-    const std::uint64_t own = std::max(less(held_bytes_, copied_bytes_), store->staging_bytes() + admitted_bytes_);
+    const std::uint64_t own =
+        std::max(less(held_bytes_, copied_bytes_), store->staging_bytes() + admitted_bytes_);
     if (own != store->budget_bytes()) store->set_budget(own);
   }
   publish();
@@ -223,16 +228,14 @@ void BudgetKeeper::publish() {
     const spillway::StoreStats stats = store->stats();
     totals.bytes_read += stats.bytes_read - published_.bytes_read;
     totals.stall_seconds += stats.stall_seconds - published_.stall_seconds;
-    if (stats.peak_bytes > published_.peak_bytes) filled_bytes_ = stats.peak_bytes;
     totals.peak_bytes = std::max(totals.peak_bytes, stats.peak_bytes);
-    const std::uint64_t unmapped = stats.remapped_bytes - published_.remapped_bytes;
-    filled_bytes_ = std::max(less(std::min(filled_bytes_, store->budget_bytes()), unmapped), stats.used_bytes);
     for (std::size_t i = published_.io.fallbacks.size(); i < stats.io.fallbacks.size(); ++i) {
       say(stats.io.fallbacks[i]);
     }
     published_ = stats;
   }
-  self_->resident_bytes = filled_bytes_ + std::min(copied_bytes_, held_bytes_);
+  self_->resident_bytes =
+      published_.used_bytes + published_.spare_bytes + std::min(copied_bytes_, held_bytes_);
   totals.peak_bytes = std::max(totals.peak_bytes, sum_of(page, &Member::resident_bytes));
   if (announced_ || copied_bytes_ != 0) {
     totals.largest_budget_bytes = std::max(totals.largest_budget_bytes, totals.budget_bytes);
@@ -246,7 +249,8 @@ bool BudgetKeeper::claim_least(Lock& lock) {
       const std::lock_guard shared(ledger_);
       self_->active_at = now();
       const Ledger::Page& page = ledger_.page();
-      others_yielded = sum_of(page, &Member::held_bytes) - self_->held_bytes <= page.totals.budget_bytes;
+      others_yielded =
+          sum_of(page, &Member::held_bytes) - self_->held_bytes <= page.totals.budget_bytes;
     }
     rebalance();
     if (least_bytes() + others_least_bytes_ > budget_bytes_) {

@@ -74,7 +74,6 @@ class BudgetKeeper {
   std::uint64_t most_leased_bytes_ = 0;  ///< By any one graph.
   std::uint64_t admitted_bytes_ = 0;     ///< By the graphs that are running.
   std::size_t running_graphs_ = 0;
-  std::uint64_t filled_bytes_ = 0;  ///< Of the store's pages, in use or not. It errs on the low side.
   std::uint64_t budget_bytes_ = 0;  ///< These three are as the ledger last had them.
   std::uint64_t held_bytes_ = 0;
   std::uint64_t others_least_bytes_ = 0;

@@ -50,7 +50,8 @@ void Experts::route(std::span<const Task> tasks) {
   choices_.clear();
   for (std::size_t token = 0; token < static_cast<std::size_t>(ids.ne[1]); ++token) {
     for (std::size_t slot = 0; slot < static_cast<std::size_t>(ids.ne[0]); ++slot) {
-      const std::byte* const id = static_cast<std::byte*>(ids.data) + token * ids.nb[1] + slot * ids.nb[0];
+      const std::byte* const id =
+          static_cast<std::byte*>(ids.data) + token * ids.nb[1] + slot * ids.nb[0];
       choices_.push_back({*reinterpret_cast<const std::int32_t*>(id), token, slot});
     }
   }
@@ -69,10 +70,12 @@ void Experts::route(std::span<const Task> tasks) {
     }
     Product& product = products_.emplace_back(Product{&task});
     for (auto first = choices_.begin(), last = first; first != choices_.end(); first = last) {
-      last = std::find_if(first, choices_.end(), [&](auto& one) { return one.expert != first->expert; });
+      last = std::find_if(first, choices_.end(),
+                          [&](auto& one) { return one.expert != first->expert; });
       zeros_.resize(std::max(zeros_.size(), static_cast<std::size_t>(last - first)));
       for (const Piece& piece : task.weight().matrix(static_cast<std::size_t>(first->expert))) {
-        (store_.is_ready(piece.id) ? product.cached : product.missing).push_back({&piece, {first, last}});
+        (store_.is_ready(piece.id) ? product.cached : product.missing)
+            .push_back({&piece, {first, last}});
         all_bytes += piece.bytes;
         ++all_parts;
       }
@@ -136,7 +139,8 @@ bool Experts::try_add(const Part& part, const ggml_tensor& node, const ggml_tens
   const std::size_t tokens = part.choices.size();
   const std::size_t in_bytes = HOST(ggml_row_size)(input.type, input.ne[0]);
   const std::size_t out_bytes = static_cast<std::size_t>(piece.rows) * node.nb[0];
-  const std::size_t gathered = tokens == 1 ? 0 : aligned(tokens * in_bytes) + aligned(tokens * out_bytes);
+  const std::size_t gathered =
+      tokens == 1 ? 0 : aligned(tokens * in_bytes) + aligned(tokens * out_bytes);
   Batch& batch = workspace_.batch;
   if (leased_bytes_ != 0 && (batch.size() == Batch::most_nodes ||
                              leased_bytes_ + footprint_of(piece.bytes) > 2 * store_.piece_bytes() ||
@@ -149,13 +153,15 @@ bool Experts::try_add(const Part& part, const ggml_tensor& node, const ggml_tens
   // All of an expert's tokens go into one node, because ggml chooses a kernel by their count.
   const Choice& first = part.choices.front();
   std::byte* in = row_of(input, first.slot, first.token);
-  std::byte* out = row_of(node, first.slot, first.token) + static_cast<std::size_t>(piece.first_row) * node.nb[0];
+  std::byte* out = row_of(node, first.slot, first.token) +
+                   static_cast<std::size_t>(piece.first_row) * node.nb[0];
   if (tokens > 1) {
     in = workspace_.gathered.resize(std::max(batch_gathered_bytes, gathered)) + gathered_bytes_;
     out = in + aligned(tokens * in_bytes);
     gathered_bytes_ += gathered;
     for (std::size_t i = 0; i < tokens; ++i) {
-      std::memcpy(in + i * in_bytes, row_of(input, part.choices[i].slot, part.choices[i].token), in_bytes);
+      std::memcpy(in + i * in_bytes, row_of(input, part.choices[i].slot, part.choices[i].token),
+                  in_bytes);
     }
     scatters_.push_back({part, out});
   }

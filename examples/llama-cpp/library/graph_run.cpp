@@ -25,7 +25,8 @@ ggml_status GraphRun::run(ggml_cgraph* graph) {
     return asks ? run.ask(node) : run.tell(node);
   };
   const auto finish = [](GraphRun* run) {
-    HOST(ggml_backend_sched_set_eval_callback)(run->scheduler_, run->chained_.function, run->chained_.data);
+    HOST(ggml_backend_sched_set_eval_callback)(run->scheduler_, run->chained_.function,
+                                               run->chained_.data);
     run->restore();
     run->workspace_.batch.clear();
   };
@@ -91,7 +92,8 @@ void GraphRun::restore() {
 void GraphRun::lease_whole(const Task& task) {
   for (const auto& [index, weight] : task.operands) {
     ggml_tensor*& operand = task.node->src[index];
-    Stand& stand = stands_.emplace_back(Stand{&operand, operand, store_.read(weight->whole), *operand});
+    Stand& stand =
+        stands_.emplace_back(Stand{&operand, operand, store_.read(weight->whole), *operand});
     stand.copy.data = const_cast<std::byte*>(stand.lease.bytes().data());
     operand = &stand.copy;
   }
@@ -104,8 +106,10 @@ void GraphRun::multiply(const Task& task) {
   for (const Piece& piece : task.weight().pieces) {
     ggml_tensor result = node;
     result.ne[0] = piece.rows;
-    result.data = static_cast<std::byte*>(node.data) + static_cast<std::size_t>(piece.first_row) * node.nb[0];
-    batch.add(result, {matrix_like(*node.src[0], batch.hold(store_.read(piece.id)), piece.rows), input});
+    result.data =
+        static_cast<std::byte*>(node.data) + static_cast<std::size_t>(piece.first_row) * node.nb[0];
+    batch.add(result,
+              {matrix_like(*node.src[0], batch.hold(store_.read(piece.id)), piece.rows), input});
     batch.run(task.backend);
   }
 }
@@ -122,7 +126,8 @@ void GraphRun::multiply_with_blas(const Task& task) {
       scheduler_, HOST(ggml_backend_sched_get_n_backends)(scheduler_) - 1);
   Batch& batch = workspace_.batch;
   for (const Piece& piece : task.weight().pieces) {
-    const std::byte* const to = converted + static_cast<std::size_t>(piece.first_row) * floats.nb[1];
+    const std::byte* const to =
+        converted + static_cast<std::size_t>(piece.first_row) * floats.nb[1];
     batch.add_conversion(matrix_like(weights, batch.hold(store_.read(piece.id)), piece.rows),
                          matrix_like(floats, to, piece.rows));
     batch.run(cpu);
@@ -137,14 +142,16 @@ void GraphRun::look_up_rows(const Task& task) {
   ggml_tensor ids = *node.src[1];
   std::vector<std::int64_t> rows(static_cast<std::size_t>(ids.ne[0]));
   for (std::size_t i = 0; i < rows.size(); ++i) {
-    rows[i] = *reinterpret_cast<const std::int32_t*>(static_cast<std::byte*>(ids.data) + i * ids.nb[0]);
+    rows[i] =
+        *reinterpret_cast<const std::int32_t*>(static_cast<std::byte*>(ids.data) + i * ids.nb[0]);
   }
   const std::size_t bytes = rows.size() * HOST(ggml_row_size)(table.type, table.ne[0]);
   std::byte* const gathered = workspace_.gathered.resize(bytes);
   store_.gather_rows(task.weight().whole, rows, {gathered, bytes});
   std::vector<std::int32_t> in_order(rows.size());
   std::iota(in_order.begin(), in_order.end(), 0);
-  workspace_.batch.add(node, {matrix_like(table, gathered, ids.ne[0]), matrix_like(ids, in_order.data(), 1)});
+  workspace_.batch.add(
+      node, {matrix_like(table, gathered, ids.ne[0]), matrix_like(ids, in_order.data(), 1)});
   workspace_.batch.run(task.backend);
 }
 

@@ -15,11 +15,11 @@ void* find(const char* name);
 void* require(const char* name);
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
-#define HOST(function)                                                                          \
-  ([] {                                                                                         \
-    static const auto in_host =                                                                 \
-        reinterpret_cast<decltype(&function)>(::spillway_llama::host::require(#function));      \
-    return in_host;                                                                             \
+#define HOST(function)                                                                     \
+  ([] {                                                                                    \
+    static const auto in_host =                                                            \
+        reinterpret_cast<decltype(&function)>(::spillway_llama::host::require(#function)); \
+    return in_host;                                                                        \
   }())
 
 /// Whether calls of ggml's scheduler come to this library.

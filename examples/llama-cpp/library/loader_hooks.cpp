@@ -31,8 +31,8 @@ bool is_streamed(const void* address) { return Runtime::get() != nullptr && is_i
 }  // namespace
 
 void* mmap(void* at, size_t bytes, int access, int flags, int fd, off_t offset) noexcept {
-  if ((flags & MAP_POPULATE) != 0 && access == PROT_READ && fd >= 0 && spillway_llama::is_gguf(fd) &&
-      Runtime::get() != nullptr) {
+  if ((flags & MAP_POPULATE) != 0 && access == PROT_READ && fd >= 0 &&
+      spillway_llama::is_gguf(fd) && Runtime::get() != nullptr) {
     if (!host::is_wrapped() || host::find("ggml_backend_sched_graph_compute_async") == nullptr) {
       say("this program has llama.cpp linked statically, so its weights cannot be streamed; use a "
           "build with shared libraries (-DBUILD_SHARED_LIBS=ON)");

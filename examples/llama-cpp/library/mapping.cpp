@@ -18,8 +18,8 @@ std::optional<FilePlace> file_at(const void* address) {
     std::uintptr_t end = 0;
     std::uint64_t offset = 0;
     int path_at = 0;
-    std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " r-%*s %" SCNx64 " %*s %*s %n", &begin, &end,
-                &offset, &path_at);
+    std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " r-%*s %" SCNx64 " %*s %*s %n", &begin,
+                &end, &offset, &path_at);
     if (at < begin || at >= end) continue;
     std::string path = line.substr(static_cast<std::size_t>(path_at));
     if (path_at == 0 || !path.starts_with('/')) break;

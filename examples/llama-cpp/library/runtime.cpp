@@ -28,7 +28,8 @@ std::runtime_error forked() {
 
 Runtime::Runtime(std::uint64_t budget_bytes, const char* ledger_path)
     : budget_bytes_(budget_bytes),
-      ledger_path_(ledger_path != nullptr ? std::optional<std::string>(ledger_path) : std::nullopt) {}
+      ledger_path_(ledger_path != nullptr ? std::optional<std::string>(ledger_path)
+                                          : std::nullopt) {}
 
 Runtime* Runtime::get() {
   static Runtime* const launched = []() -> Runtime* {
@@ -169,7 +170,8 @@ ggml_status Runtime::stream(ggml_backend_sched_t scheduler, ggml_cgraph* graph) 
   }();
   if (!state.workspace) state.workspace = std::make_unique<Workspace>();
 
-  const BudgetKeeper::Needs needs{found.leased_bytes, found.largest, state.growth_for(graph, found.tasks)};
+  const BudgetKeeper::Needs needs{found.leased_bytes, found.largest,
+                                  state.growth_for(graph, found.tasks)};
   keeper.begin_graph(needs);
   const auto end = [&](BudgetKeeper* of) { of->end_graph(needs); };
   const std::unique_ptr<BudgetKeeper, decltype(end)> at_end(&keeper, end);
@@ -177,7 +179,6 @@ ggml_status Runtime::stream(ggml_backend_sched_t scheduler, ggml_cgraph* graph) 
   GraphRun run(scheduler, state.callback, found.tasks, store, *state.workspace);
   const ggml_status status = run.run(graph);
   step.finish();
-  if (const char* x = std::getenv("X_LOG")) { auto s = store.stats(); static std::FILE* f = std::fopen(x, "w"); std::fprintf(f, "%.3f budget %zu used %zu read %lu stall %.3f remap %lu plans %lu demand %lu off %lu rs %.3f\n", double(HOST(ggml_time_us)() % 1000000000) / 1e6, store.budget_bytes() >> 20, s.used_bytes >> 20, s.bytes_read / 1000000, s.stall_seconds, s.remapped_bytes >> 20, s.plans, s.demand_fetches, s.off_plan_accesses, s.io.read_seconds); std::fflush(f); }
   keeper.with_totals([&](Totals& totals) {
     ++totals.graphs;
     totals.last_budget_bytes = totals.budget_bytes;
@@ -196,7 +197,9 @@ std::size_t Runtime::Scheduler::growth_for(ggml_cgraph* graph, const std::vector
     const ggml_tensor* const node = HOST(ggml_graph_node)(graph, i);
     if (node->view_src != nullptr || node->buffer == nullptr) continue;
     if (!HOST(ggml_backend_buffer_is_host)(node->buffer)) continue;
-    graph_bytes += results.emplace_back(reinterpret_cast<std::uintptr_t>(node->data), HOST(ggml_nbytes)(node)).second;
+    graph_bytes +=
+        results.emplace_back(reinterpret_cast<std::uintptr_t>(node->data), HOST(ggml_nbytes)(node))
+            .second;
   }
   if (graph_bytes <= largest_graph_bytes) return 0;
   largest_graph_bytes = graph_bytes;
@@ -215,8 +218,10 @@ std::size_t Runtime::Scheduler::growth_for(ggml_cgraph* graph, const std::vector
     converted = std::max(converted, elements * sizeof(float));
   }
   // The last result is copied out, and the kernels have working memory.
-  const std::size_t touched = covered + covered / 8 + converted + HOST(ggml_nbytes)(HOST(ggml_graph_node)(graph, -1));
-  return touched - std::min(touched, std::exchange(touched_bytes, std::max(touched, touched_bytes)));
+  const std::size_t touched =
+      covered + covered / 8 + converted + HOST(ggml_nbytes)(HOST(ggml_graph_node)(graph, -1));
+  return touched -
+         std::min(touched, std::exchange(touched_bytes, std::max(touched, touched_bytes)));
 }
 
 void Runtime::note_context(std::uint32_t tokens, bool is_freed) {
@@ -232,7 +237,8 @@ void Runtime::note_context(std::uint32_t tokens, bool is_freed) {
 
 Totals Runtime::totals() {
   Totals copy;
-  if (BudgetKeeper* const own = keeper()) own->with_totals([&](const Totals& totals) { copy = totals; });
+  if (BudgetKeeper* const own = keeper())
+    own->with_totals([&](const Totals& totals) { copy = totals; });
   return copy;
 }
 

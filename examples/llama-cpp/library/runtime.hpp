@@ -10,8 +10,8 @@
 
 namespace spillway_llama {
 
-/// What the wrapped calls do. There is one for a process, which is never destroyed, because the host
-/// may compute or free a model while it exits. Thread-safe.
+/// What the wrapped calls do. There is one for a process, which is never destroyed, because the
+/// host may compute or free a model while it exits. Thread-safe.
 class Runtime {
  public:
   /// Null unless the launcher or `start` has asked for streaming.

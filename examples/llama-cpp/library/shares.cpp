@@ -17,8 +17,10 @@ std::vector<std::uint64_t> divide(std::uint64_t budget_bytes, std::span<const Me
     std::vector<std::pair<std::uint64_t, std::size_t>> rooms;
     for (std::size_t i = 0; i < members.size(); ++i) {
       const Member& member = members[i];
-      if (member.wanted_bytes == 0 || (latest - member.active_at < idle_after_seconds) != active) continue;
-      rooms.emplace_back(past_wants ? left : member.wanted_bytes - std::min(member.wanted_bytes, shares[i]), i);
+      if (member.wanted_bytes == 0 || (latest - member.active_at < idle_after_seconds) != active)
+        continue;
+      rooms.emplace_back(
+          past_wants ? left : member.wanted_bytes - std::min(member.wanted_bytes, shares[i]), i);
     }
     std::ranges::sort(rooms);
     std::size_t waiting = rooms.size();

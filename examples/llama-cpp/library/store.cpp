@@ -1,51 +1,20 @@
 #include "library/store.hpp"
 
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include <future>
-
 #include <spillway/store/tensor_store.hpp>
 
 namespace spillway_llama {
-namespace {
-
-/// ggml's threads spin on every core. Since Linux 6.12, a thread that asks for short time slices
-/// gets a core as soon as it wakes, and the threads that it starts inherit that.
-void ask_for_short_slices() {
-  struct {
-    std::uint32_t size, policy;
-    std::uint64_t flags;
-    std::int32_t nice;
-    std::uint32_t priority;
-    std::uint64_t runtime_ns, deadline_ns, period_ns;
-  } attributes{};
-  if (std::getenv("X_NOSLICE")) return;
-  if (::syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
-  if (attributes.policy != SCHED_OTHER) return;
-  attributes.runtime_ns = 100'000;
-  ::syscall(SYS_sched_setattr, 0, &attributes, 0);
-}
-std::size_t X(const char* n, std::size_t d) { return std::getenv(n) ? std::stoul(std::getenv(n)) : d; }
-
-}  // namespace
 
 struct Store::State : spillway::TensorStore<> {
   using TensorStore::TensorStore;
 };
 
-Store::Store(std::size_t budget_bytes) : piece_bytes_(piece_bytes_for(budget_bytes)) {
-  state_ = std::async(std::launch::async, [&] {
-             ask_for_short_slices();
-             return std::make_unique<State>(spillway::StoreOptions{.budget = budget_bytes, .io = {.request_bytes = X("X_REQ", 4096) << 10, .in_flight_bytes = X("X_FLIGHT", 24) << 20}}, spillway::PrefetchScheduler<>(spillway::SchedulerOptions{.effort = double(X("X_EFFORT", 100)) / 100}));
-           }).get();
-}
+/// The drive's queue is deep, because ggml's threads spin on the cores that would refill it.
+Store::Store(std::size_t budget_bytes)
+    : state_(std::make_unique<State>(spillway::StoreOptions{
+          .budget = budget_bytes, .io = {.request_bytes = 4_MiB, .in_flight_bytes = 32_MiB}})),
+      piece_bytes_(std::clamp(budget_bytes / 32, 64_KiB, 8_MiB)) {}
 
 Store::~Store() = default;
-
-std::size_t Store::piece_bytes_for(std::size_t budget_bytes) {
-  return std::clamp(budget_bytes / 32, 64_KiB, X("X_PIECE", 8) << 20);
-}
 
 std::size_t Store::budget_for(std::size_t leased_bytes) { return State::budget_for(leased_bytes); }
 

@@ -19,8 +19,7 @@ class Store {
   explicit Store(std::size_t budget_bytes);
   ~Store();
 
-  /// The size to which weights are cut, under a first budget.
-  static std::size_t piece_bytes_for(std::size_t budget_bytes);
+  /// The size to which weights are cut, which goes by the first budget.
   std::size_t piece_bytes() const { return piece_bytes_; }
   static std::size_t budget_for(std::size_t leased_bytes);
 

@@ -40,7 +40,8 @@ Task::Kind kind_of(const Task& task, std::size_t piece_bytes) {
 /// Goes through the tasks as a run will, and notes their leases.
 class Rehearsal {
  public:
-  Rehearsal(GraphTasks& graph, std::size_t piece_bytes) : graph_(graph), piece_bytes_(piece_bytes) {}
+  Rehearsal(GraphTasks& graph, std::size_t piece_bytes)
+      : graph_(graph), piece_bytes_(piece_bytes) {}
 
   void add(Task& task) {
     const std::int64_t tokens = task.node->op == host::probe().mul_mat ? task.node->ne[1] : 1;
@@ -71,9 +72,10 @@ class Rehearsal {
   void lease(TensorId id, std::size_t bytes, std::int64_t tokens, const Weight& weight) {
     constexpr double usual_bytes_a_second = 30e9;
     const double passes = std::max(1.0, static_cast<double>(tokens) / 4);
-    graph_.accesses.push_back({.id = id,
-                               .with_previous = held_bytes_ != 0,
-                               .seconds = passes * static_cast<double>(bytes) / usual_bytes_a_second});
+    graph_.accesses.push_back(
+        {.id = id,
+         .with_previous = held_bytes_ != 0,
+         .seconds = passes * static_cast<double>(bytes) / usual_bytes_a_second});
     digest_ = digest_ * 31 + reinterpret_cast<std::uintptr_t>(&weight);
     need(held_bytes_ += footprint_of(bytes), weight);
   }
@@ -105,9 +107,11 @@ GraphTasks find_tasks(ggml_backend_sched_t scheduler, ggml_cgraph* graph, Weight
     Task task{HOST(ggml_graph_node)(graph, i)};
     for (int index = 0; index < GGML_MAX_SRC; ++index) {
       const ggml_tensor* const operand = task.node->src[index];
-      if (operand == nullptr || (operand->op != GGML_OP_NONE && operand->view_src == nullptr)) continue;
+      if (operand == nullptr || (operand->op != GGML_OP_NONE && operand->view_src == nullptr))
+        continue;
       if (!is_computed(*task.node)) break;
-      if (const Weight* weight = weights.find(*operand, store)) task.operands.push_back({index, weight});
+      if (const Weight* weight = weights.find(*operand, store))
+        task.operands.push_back({index, weight});
     }
     if (task.operands.empty()) continue;
     task.backend = HOST(ggml_backend_sched_get_tensor_backend)(scheduler, task.node);

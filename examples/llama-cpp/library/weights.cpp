@@ -14,7 +14,8 @@ namespace {
 /// ggml chooses a kernel, and with it the order of its sums, by the count of rows modulo 4. So
 /// every piece has the count that the whole has, and is otherwise a multiple of the kernels' tiles.
 std::vector<std::int64_t> cut(std::int64_t rows, std::size_t row_bytes, std::size_t piece_bytes) {
-  const auto fitting = std::max<std::int64_t>(1, static_cast<std::int64_t>(piece_bytes / row_bytes));
+  const auto fitting =
+      std::max<std::int64_t>(1, static_cast<std::int64_t>(piece_bytes / row_bytes));
   if (rows <= fitting) return {rows};
   const std::int64_t tile = fitting >= 256 ? 64 : fitting >= 64 ? 16 : 4;
   const std::int64_t odd = rows % 4;
@@ -34,7 +35,8 @@ std::vector<std::int64_t> cut(std::int64_t rows, std::size_t row_bytes, std::siz
 }  // namespace
 
 void Weights::add_buffer(ggml_backend_buffer_t buffer, const FilePlace& place) {
-  Buffer added{static_cast<const std::byte*>(HOST(ggml_backend_buffer_get_base)(buffer)), place, {}};
+  Buffer added{
+      static_cast<const std::byte*>(HOST(ggml_backend_buffer_get_base)(buffer)), place, {}};
   added.file.reset(std::fopen(place.path.c_str(), "re"));
   if (!added.file) {
     const std::string cause = std::generic_category().message(errno);
@@ -66,7 +68,8 @@ bool Weights::empty() const {
 
 const Weight* Weights::find(const ggml_tensor& tensor, Store& store) {
   const std::lock_guard lock(mutex_);
-  const auto buffer = buffers_.find((tensor.view_src != nullptr ? *tensor.view_src : tensor).buffer);
+  const auto buffer =
+      buffers_.find((tensor.view_src != nullptr ? *tensor.view_src : tensor).buffer);
   if (buffer == buffers_.end() || HOST(ggml_is_empty)(&tensor)) return nullptr;
   auto& weights = buffer->second.weights;
   const bool contiguous = HOST(ggml_is_contiguous)(&tensor);
@@ -74,7 +77,8 @@ const Weight* Weights::find(const ggml_tensor& tensor, Store& store) {
       tensor.data, HOST(ggml_nbytes)(&tensor),
       contiguous ? HOST(ggml_row_size)(tensor.type, tensor.ne[0]) : 0, tensor.ne[1]};
   auto found = weights.find(key);
-  if (found == weights.end()) found = weights.emplace(key, attach(tensor, buffer->second, store)).first;
+  if (found == weights.end())
+    found = weights.emplace(key, attach(tensor, buffer->second, store)).first;
   return &found->second;
 }
 

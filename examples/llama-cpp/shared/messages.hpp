@@ -7,7 +7,9 @@
 
 namespace spillway_llama {
 
-inline void say(const std::string& text) { std::fputs(("spillway: " + text + '\n').c_str(), stderr); }
+inline void say(const std::string& text) {
+  std::fputs(("spillway: " + text + '\n').c_str(), stderr);
+}
 
 /// Throws for a system call that has just failed.
 inline void check_call(bool succeeded, const char* what) {

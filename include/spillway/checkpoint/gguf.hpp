@@ -27,7 +27,8 @@ class Model {
     std::set<std::string_view> names;
     for (const GgufEntry& tensor : listing.tensors) {
       if (names.insert(tensor.name).second) continue;
-      refuse(listing.files[tensor.file].path, "the model has two tensors named ", shown(tensor.name));
+      refuse(listing.files[tensor.file].path, "the model has two tensors named ",
+             shown(tensor.name));
     }
   }
 
@@ -79,8 +80,8 @@ class Model {
     if (own >= count) refuse(path, "split.no does not name one of its ", count, " parts");
     const std::string ending = ending_of(own, count);
     if (!path.native().ends_with(ending)) {
-      refuse(path, "it is part ", own + 1, " of ", count, ", and the others are found by name; give it ",
-             "back its ending '", ending, '\'');
+      refuse(path, "it is part ", own + 1, " of ", count,
+             ", and the others are found by name; give it ", "back its ending '", ending, '\'');
     }
     if (own != 0) {
       listing = {};
@@ -91,11 +92,15 @@ class Model {
     for (std::int64_t part = own == 0 ? 1 : 0; part < count; ++part) {
       const std::filesystem::path next = stem + ending_of(part, count);
       if (!is_present(next)) {
-        throw Error(Errc::io, concat(context_of(path), ": its part '", next, "' is missing; download all ", count), ENOENT);
+        throw Error(
+            Errc::io,
+            concat(context_of(path), ": its part '", next, "' is missing; download all ", count),
+            ENOENT);
       }
       add(next);
       const GgufFile& file = listing.files.back();
-      if (split_key(file, "split.no", -1) == part && split_key(file, "split.count", -1) == count) continue;
+      if (split_key(file, "split.no", -1) == part && split_key(file, "split.count", -1) == count)
+        continue;
       refuse(next, "it is not part ", part + 1, " of ", count, ", as its name says");
     }
     const auto found = std::ssize(listing.tensors);
@@ -112,8 +117,8 @@ class Model {
 
 }  // namespace detail::gguf
 
-/// Lists and validates a GGUF file, or all parts of a split model from the path of any. Only headers
-/// are read. Throws `io` for what is missing or unreadable, and `bad_format` for the rest.
+/// Lists and validates a GGUF file, or all parts of a split model from the path of any. Only
+/// headers are read. Throws `io` for what is missing or unreadable, and `bad_format` for the rest.
 inline GgufListing list_gguf(const std::filesystem::path& path) {
   return detail::gguf::Model(path).listing;
 }

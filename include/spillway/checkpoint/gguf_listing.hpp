@@ -20,9 +20,10 @@ namespace detail::gguf {
 
 /// GGUF's types of value, in the order of their numbers.
 template <template <class> class Of>
-using Types = std::variant<Of<std::uint8_t>, Of<std::int8_t>, Of<std::uint16_t>, Of<std::int16_t>,
-                           Of<std::uint32_t>, Of<std::int32_t>, Of<float>, Of<bool>, Of<std::string>,
-                           Of<GgufArray>, Of<std::uint64_t>, Of<std::int64_t>, Of<double>>;
+using Types =
+    std::variant<Of<std::uint8_t>, Of<std::int8_t>, Of<std::uint16_t>, Of<std::int16_t>,
+                 Of<std::uint32_t>, Of<std::int32_t>, Of<float>, Of<bool>, Of<std::string>,
+                 Of<GgufArray>, Of<std::uint64_t>, Of<std::int64_t>, Of<double>>;
 template <class T>
 using One = T;
 template <class T>

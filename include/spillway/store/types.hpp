@@ -164,6 +164,8 @@ struct StoreStats {
     double predicted_step_seconds = 0;
     std::uint64_t remapped_bytes = 0;  ///< Buffers that were freed to make others of another size.
   } device{};
+  /// Host memory that is free but still resident, within the budget, for the next tensors.
+  std::size_t spare_bytes = 0;
 };
 
 }  // namespace spillway

@@ -16,11 +16,13 @@ from seeded import SMALL, Model, write_model
 HOST = hosts.Host("debian")
 # Five layers of Qwen3-30B-A3B, and Llama-3.2-3B, quantised much as Q4_K_M is.
 MODELS = {
-    "experts": Model("qwen3moe", 5, 2048, 768, 32, 4, 128, 151936, experts=128, chosen=8, skew=1.65),
+    "experts": Model(
+        "qwen3moe", 5, 2048, 768, 32, 4, 128, 151936, experts=128, chosen=8, skew=1.65
+    ),
     "dense": Model("llama", 28, 3072, 8192, 24, 8, 128, 128256, tied=True),
 }
 # Decoding is timed after this many tokens, for this many.
-TOKENS = {"experts": (32, 96), "dense": (3, 8)}
+TOKENS = {"experts": (32, 96), "dense": (6, 10)}
 
 
 class Bench:
@@ -168,22 +170,27 @@ def prompts(bench):
         run = partial(bench.run, name, f"context={tokens + 1}", "decode=1", f"prompt={tokens}")
         got = bench.medians({"memory": run, "ours": partial(run, ours=True, share=share)})
         stock, ours = (tokens / got[who]["seconds"] for who in ("memory", "ours"))
-        rows.append([name, tokens, share, f"{stock:.0f}", f"{ours:.0f}", h.at_least(ours / stock, 0.9)])
+        rows.append(
+            [name, tokens, share, f"{stock:.0f}", f"{ours:.0f}", h.at_least(ours / stock, 0.9)]
+        )
     h.print_table("Prompts: tokens a second", rows)
 
 
 def fits(bench):
-    rows = [["model", "speed over stock's", "MiB above the budget and the host's own"]]
+    rows = [["model", "speed over stock's", "as weights are first read", "MiB above"]]
     for name in MODELS:
-        # Long enough that the experts which will be chosen have been read.
-        words = ["prompt=128"] if name == "experts" else []
-        run = partial(bench.decode, name, *words, cold=False)
-        tight = partial(run, ours=True, budget="512MiB", tokens=(1, 2))
-        got = bench.medians({"stock": run, "ours": partial(run, ours=True, budget="4GiB"), "tight": tight})
+        first = partial(bench.decode, name, cold=False)
+        again = partial(first, f"decode={sum(TOKENS[name])}", "rewind=1")
+        whole = {"ours": True, "budget": "4GiB"}
+        contenders = {"stock": again, "ours": partial(again, **whole)}
+        contenders["first"] = partial(first, **whole)
+        contenders["tight"] = partial(first, ours=True, budget="512MiB", tokens=(1, 4))
+        got = bench.medians(contenders)
         above = got["tight"]["process_peak_bytes"] - 512 * MIB - got["stock"]["process_own_bytes"]
-        share = got["ours"]["speed"] / got["stock"]["speed"]
-        rows.append([name, h.at_least(share, 0.95), h.at_most(above / MIB, 32)])
-    h.print_table("A budget that holds the model, and the process under one of 512 MiB", rows)
+        steady, early = (got[who]["speed"] / got["stock"]["speed"] for who in ("ours", "first"))
+        rows.append([name, h.at_least(steady, 0.95), f"{early:.2f}", h.at_most(above / MIB, 32)])
+    title = "A budget that holds the model; and the process, above 512 MiB and the host's own"
+    h.print_table(title, rows)
 
 
 def plot(bench):

@@ -50,7 +50,8 @@ class HeaderReader {
       const std::string key = read_name();
       about("key", key, [&] {
         GgufValue value;
-        as_type(read<std::uint32_t>(), [&]<class T>(std::type_identity<T>) { value.emplace<T>(read<T>()); });
+        as_type(read<std::uint32_t>(),
+                [&]<class T>(std::type_identity<T>) { value.emplace<T>(read<T>()); });
         if (!file.metadata.emplace(key, std::move(value)).second) refuse("it comes twice");
       });
     }
@@ -173,15 +174,17 @@ class HeaderReader {
       if (start.starts_with(magic)) refuse("it has ggml's format from before GGUF; convert it");
     }
     if (!start.starts_with("GGUF")) {
-      refuse(start.size() > 8 && start[8] == '{' ? "it looks like safetensors; use attach_safetensors"
-                                                 : "it does not begin with 'GGUF'");
+      refuse(start.size() > 8 && start[8] == '{'
+                 ? "it looks like safetensors; use attach_safetensors"
+                 : "it does not begin with 'GGUF'");
     }
     read<std::uint32_t>();
     const auto version = read<std::uint32_t>();
     if (version == 2U << 24 || version == 3U << 24) {
       refuse("it is big-endian; convert it with gguf-convert-endian");
     }
-    if (version != 2 && version != 3) refuse("its version is ", version, ", and only 2 and 3 are read");
+    if (version != 2 && version != 3)
+      refuse("its version is ", version, ", and only 2 and 3 are read");
     return version;
   }
 
@@ -191,7 +194,8 @@ class HeaderReader {
     std::array<std::int64_t, Shape::max_rank> sizes{};
     for (std::size_t dim = rank; dim-- != 0;) sizes[dim] = read<std::int64_t>();
     const auto type = read<std::uint32_t>();
-    GgufEntry tensor{name, dtype_numbered(type), Shape(std::span<const std::int64_t>(sizes.data(), rank)), type};
+    GgufEntry tensor{name, dtype_numbered(type),
+                     Shape(std::span<const std::int64_t>(sizes.data(), rank)), type};
     tensor.offset = read<std::uint64_t>();
     tensor.dtype.bytes(rank == 0 ? 1 : sizes[rank - 1]);  // A row has whole blocks.
     tensor.size_bytes();
@@ -201,7 +205,8 @@ class HeaderReader {
   static std::uint64_t alignment_in(const GgufMetadata& metadata) {
     const auto found = metadata.find("general.alignment");
     const std::int64_t bytes = found == metadata.end() ? 32 : integer_of(found->second).value_or(0);
-    if (bytes <= 0 || bytes > UINT32_MAX) refuse("general.alignment is not a positive integer of 32 bits");
+    if (bytes <= 0 || bytes > UINT32_MAX)
+      refuse("general.alignment is not a positive integer of 32 bits");
     return static_cast<std::uint64_t>(bytes);
   }
 

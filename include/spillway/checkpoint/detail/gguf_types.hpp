@@ -34,8 +34,9 @@ inline DType dtype_numbered(std::uint32_t number) {
     if (type.number == number) return {type.name, type.block_elements, type.block_bytes};
   }
   fail(Errc::bad_format, "its type ", number,
-       number < types.back().number ? " is one that ggml has retired; quantise the model again"
-                                    : " is unknown; the file is from a fork of ggml or a newer one");
+       number < types.back().number
+           ? " is one that ggml has retired; quantise the model again"
+           : " is unknown; the file is from a fork of ggml or a newer one");
 }
 
 }  // namespace spillway::detail::gguf

@@ -70,7 +70,8 @@ class AddressSpace {
 #ifdef MADV_COLD
     const std::size_t page = page_bytes();
     if (pages.offset % huge_page_bytes != 0) ::madvise(address_of(pages), page, MADV_COLD);
-    if (pages.end() % huge_page_bytes != 0) ::madvise(address_of(pages) + pages.bytes - page, page, MADV_COLD);
+    if (pages.end() % huge_page_bytes != 0)
+      ::madvise(address_of(pages) + pages.bytes - page, page, MADV_COLD);
 #endif
   }
 

@@ -253,6 +253,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     const Call call(*this);
     StoreStats stats = stats_.totals;
     stats.remapped_bytes = pool_.remapped_bytes();
+    stats.spare_bytes = pool_.spare_bytes();
     stats.disk_bytes = disk_bytes;
     stats.io = io;
     return stats;

@@ -32,6 +32,8 @@ class PageRuns {
   std::size_t used_bytes() const { return used_bytes_; }
   std::size_t mapped_bytes() const { return used_bytes_ + free_.total_bytes() + unmapping_bytes_; }
   std::size_t free_bytes() const { return limit_bytes_ - used_bytes_; }
+  /// Free memory that has been used, and so still has its pages.
+  std::size_t spare_bytes() const { return mapped_bytes() - used_bytes_ - untouched_.bytes; }
   std::uint64_t remapped_bytes() const { return remapped_bytes_; }
   bool busy() const { return unmapping_bytes_ != 0; }
 
@@ -44,7 +46,12 @@ class PageRuns {
     free_.promise_put_back();
     used_bytes_ += bytes;
     unwanted_bytes_ -= std::min(unwanted_bytes_, bytes);
-    return address_of(free_.take(free_.best_fit(bytes), bytes));
+    const Extent run = free_.take(free_.best_fit(bytes), bytes);
+    if (overlaps_untouched(run)) {
+      const std::uint64_t from = std::min(run.end(), untouched_.end());
+      untouched_ = {from, untouched_.end() - from};
+    }
+    return address_of(run);
   }
   void give_back(std::byte* run, std::size_t bytes) noexcept {
     used_bytes_ -= bytes;
@@ -146,6 +153,10 @@ class PageRuns {
       }
     }
     add_free(pages);
+    if (!watcher_) untouched_ = pages;
+  }
+  bool overlaps_untouched(Extent pages) const {
+    return pages.offset < untouched_.end() && untouched_.offset < pages.end();
   }
 
   /// If it throws, the pages are lost until the end, but they are not resident.
@@ -168,6 +179,8 @@ class PageRuns {
     if (listed_.size() == listed_.capacity()) listed_.reserve(2 * listed_.size() + 8);
     if (watcher_) watcher_({address_of(end), bytes}, false);
     free_.erase(end);
+    if (overlaps_untouched(end))
+      untouched_.bytes = end.offset - std::min(end.offset, untouched_.offset);
     listed_.push_back({end});
     unmapping_bytes_ += bytes;
   }
@@ -180,6 +193,7 @@ class PageRuns {
   std::uint64_t remapped_bytes_ = 0;
   AddressSpace space_;
   ExtentSet free_;
+  Extent untouched_;  ///< What is left of the latest mapping. It lies within one free extent.
   std::vector<Unmapping> listed_;
   std::optional<Error> refusal_;
   Watcher watcher_;
