@@ -40,7 +40,8 @@ class Host:
         if not program.exists() or any(
             s.stat().st_mtime > program.stat().st_mtime for s in sources
         ):
-            flags = ["-std=c++20", "-fvisibility-inlines-hidden", "-Wall", "-Wextra", "-Werror", "-pthread", "-Wl,--allow-shlib-undefined"]
+            flags = ["-std=c++20", "-fvisibility-inlines-hidden", "-Wall", "-Wextra", "-Werror"]
+            flags += ["-pthread", "-Wl,--allow-shlib-undefined"]
             flags += [
                 "-idirafter",
                 self.prefix / "include",

@@ -42,7 +42,8 @@ model = call("llama_model_load_from_file", ctypes.c_void_p, sys.argv[2].encode()
 context = call("llama_init_from_model", ctypes.c_void_p, model,
                call("llama_context_default_params", Params))
 tokens = (ctypes.c_int32 * 3)(1, 300, 400)
-assert call("llama_decode", ctypes.c_int, context, call("llama_batch_get_one", Batch, tokens, 3)) == 0
+batch = call("llama_batch_get_one", Batch, tokens, 3)
+assert call("llama_decode", ctypes.c_int, context, batch) == 0
 print(call("llama_get_logits_ith", ctypes.POINTER(ctypes.c_float), context, -1)[:1000])
 """
 
