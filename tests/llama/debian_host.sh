@@ -18,7 +18,8 @@ private_apt() {
     -o Acquire::Languages=none "$@"
 }
 private_apt update
-private_apt install -y --download-only --no-install-recommends llama.cpp-tools libllama-dev libggml-dev
+private_apt install -y --download-only --no-install-recommends \
+  llama.cpp-tools llama.cpp-tests libllama-dev libggml-dev
 for package in "$dir"/cache/archives/*.deb; do dpkg-deb -x "$package" "$dir/root"; done
 
 # They need their own C library, and ggml looks for its backends in the current folder.

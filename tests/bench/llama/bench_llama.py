@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+import tempfile
 from collections import OrderedDict
 from functools import partial
 from pathlib import Path
@@ -67,7 +68,8 @@ class Bench:
         return got | each | {"hit_rate": hits}
 
     def mmap(self, name, share):
-        return self.decode(name, share=share, tokens=(16, 24) if name == "experts" else (1, 2))
+        """It is slow, so fewer tokens are timed. A dense model's first is like the others."""
+        return self.decode(name, share=share, tokens=(32, 24) if name == "experts" else (1, 3))
 
     def medians(self, contenders):
         got = h.interleaved_medians(contenders, self.args.rounds)
@@ -82,17 +84,27 @@ def bits(bench):
     for name, model in SMALL.items():
         cases.append((write_model(bench.args.dir / f"small-{name}.gguf", model), ["1MiB", "4MiB"]))
     cases += [(hosts.SMOLLM2, ["8MiB"])] if hosts.SMOLLM2.exists() else []
+    with tempfile.TemporaryDirectory(dir=bench.args.dir) as folder:
+        # It writes a small model of each architecture that this version knows.
+        [writer] = HOST.prefix.rglob("test-llama-archs")
+        hosts.run(*HOST.start(writer), "--seed", 1, "--out", folder)
+        each = [(path, ["1MiB"]) for path in sorted(Path(folder).glob("*.gguf"))]
+        for path, budgets in cases + each:
+            check_bits(bench, path, budgets)
+    print(f"The logits are those of stock with --no-repack, for {len(cases)} models of ours", end="")
+    print(f" and {len(each)} of llama.cpp's own tests.")
+
+
+def check_bits(bench, path, budgets):
     out = bench.args.dir / "logits"
     work = f"threads={bench.args.threads}", f"logits={out}", "prompt=40", "prompt=3", "decode=2"
-    for path, budgets in cases:
-        hosts.run(*bench.driver, path, *work, "all_logits=1", "repack=0")
-        stock = Path(f"{out}0").read_bytes()
-        for budget in budgets:
-            done = hosts.run(*hosts.launcher(budget), *bench.driver, path, *work, "all_logits=1")
-            assert hosts.actions(done)[-1]["bytes_read"] > 0
-            if not stock or Path(f"{out}0").read_bytes() != stock:
-                sys.exit(f"FAILED: the logits of {path.name} in {budget} differ from stock's")
-    print(f"The logits of {len(cases)} models are those of stock with --no-repack.")
+    hosts.run(*bench.driver, path, *work, "all_logits=1", "repack=0")
+    stock = Path(f"{out}0").read_bytes()
+    for budget in budgets:
+        done = hosts.run(*hosts.launcher(budget), *bench.driver, path, *work, "all_logits=1")
+        assert hosts.actions(done)[-1]["bytes_read"] > 0
+        if not stock or Path(f"{out}0").read_bytes() != stock:
+            sys.exit(f"FAILED: the logits of {path.name} in {budget} differ from stock's")
 
 
 def routing(bench):
@@ -204,7 +216,7 @@ def plot(bench):
 def main():
     cases = {case.__name__: case for case in (bits, routing, experts, dense, prompts, fits, plot)}
     parser = h.parser(__doc__)
-    parser.set_defaults(rounds=3, shares=(0.25, 0.375, 0.5, 0.75))
+    parser.set_defaults(rounds=3, shares=(0.25, 0.5, 0.75))
     parser.add_argument("--case", choices=cases, action="append", help="run only these")
     parser.add_argument("--only", default="", help="of the prompts, such as dense-512")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
