@@ -3,12 +3,10 @@
 // Usage: driver MODEL [SETTING=VALUE...] [ACTION=COUNT...]. Each action prints a line of JSON.
 //   prompt=N   a prompt for each slot     decode=N  that many tokens for each slot
 //   wait=1     reads a line               reload=1  frees the model and loads it again
-//   rewind=1   forgets all tokens, so that the same ones come again
 #include <dlfcn.h>
 #include <llama.h>
 #include <spillway-llama.h>
 
-#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -62,7 +60,7 @@ class Context {
  public:
   Context(llama_model* model, int index)
       : vocabulary_(static_cast<std::size_t>(llama_vocab_n_tokens(llama_model_get_vocab(model)))),
-        seed_(static_cast<std::uint64_t>(index)),
+        random_(static_cast<std::uint64_t>(index)),
         logits_(open_for("logits", std::to_string(index))) {
     llama_context_params params = llama_context_default_params();
     params.n_ctx = params.n_batch = static_cast<std::uint32_t>(number("context"));
@@ -112,17 +110,10 @@ class Context {
     return 0;
   }
 
-  void rewind() {
-    llama_memory_clear(llama_get_memory(context_), false);
-    position_ = 0;
-    random_ = seed_;
-  }
-
  private:
   llama_context* context_ = nullptr;
   std::size_t vocabulary_;
-  std::uint64_t seed_;
-  std::uint64_t random_ = seed_;
+  std::uint64_t random_;
   std::FILE* logits_;
   int position_ = 0;
 };
@@ -217,7 +208,6 @@ int main(int argc, char** argv) {
     if (action == "prompt") status = run_all(contexts, 1, count);
     if (action == "decode") status = run_all(contexts, count, 1);
     if (action == "reload") reload();
-    if (action == "rewind") std::ranges::for_each(contexts, &Context::rewind);
     if (action == "wait") std::getchar();
     report(status, static_cast<double>(ggml_time_us() - start) / 1e6);
   }

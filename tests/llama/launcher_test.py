@@ -153,13 +153,20 @@ def test_a_wrapper_script_and_a_python_program(each_host, model, tmp_path):
 def test_neither_the_loader_nor_the_warm_up_reads_the_model(each_host, model, tmp_path):
     path = model("large")
     hosts.drop_from_page_cache(path)
-    done = run(
-        *launcher(stats=tmp_path / "stats"), *complete(each_host, path, "-c", 256, "--mlock")
-    )
-    assert re.search(r"in a budget of .*, chosen from", done.stderr) and "not locked" in done.stderr
+    words = complete(each_host, path, "-c", 256, "--mlock")
+    assert "not locked" in run(*launcher("200MiB", tmp_path / "stats"), *words).stderr
     assert 0 < stats_in(tmp_path / "stats")["bytes_read"] < path.stat().st_size / 2
     cached = run("fincore", "--bytes", "--noheadings", "--output", "RES", path).stdout
     assert int(cached) < path.stat().st_size / 4
+
+
+def test_a_model_that_fits_is_read_once_at_the_start(host, model, tmp_path):
+    path = model("routed")
+    done = run(*launcher(stats=tmp_path / "stats"), *complete(host, path, "-c", 256))
+    assert re.search(r"in a budget of .*, chosen from", done.stderr)
+    stats = stats_in(tmp_path / "stats")
+    assert stats["expert_hit_rate"] == 1
+    assert 0.95 < stats["bytes_read"] / path.stat().st_size < 1.05
 
 
 def test_static_programs(model, tmp_path):

@@ -108,6 +108,11 @@ Store& BudgetKeeper::store() {
   return *store_;
 }
 
+bool BudgetKeeper::holds_everything() {
+  const std::lock_guard lock(mutex_);
+  return held_bytes_ >= wanted_bytes();
+}
+
 void BudgetKeeper::begin_graph(const Needs& needs) {
   Lock lock(mutex_);
   const double time = now();
@@ -204,8 +209,7 @@ void BudgetKeeper::rebalance() {
   Ledger::Page& page = ledger_.page();
   budget_bytes_ = page.totals.budget_bytes;
   self_->least_bytes = least_bytes();
-  self_->wanted_bytes =
-      mapped_bytes_ == 0 ? 0 : self_->least_bytes + mapped_bytes_ + mapped_bytes_ / 32;
+  self_->wanted_bytes = wanted_bytes();
   others_least_bytes_ = sum_of(page, &Member::least_bytes) - self_->least_bytes;
   const std::uint64_t due =
       divide(budget_bytes_, page.members).at(static_cast<std::size_t>(self_ - page.members.data()));
@@ -270,6 +274,10 @@ std::uint64_t BudgetKeeper::least_bytes() const {
   const Store* const store = store_;
   if (store == nullptr) return copied_bytes_ + (mapped_bytes_ == 0 ? 0 : least_budget_bytes);
   return copied_bytes_ + store->staging_bytes() + std::max(most_leased_bytes_, admitted_bytes_);
+}
+
+std::uint64_t BudgetKeeper::wanted_bytes() const {
+  return mapped_bytes_ == 0 ? 0 : least_bytes() + mapped_bytes_ + mapped_bytes_ / 32;
 }
 
 }  // namespace spillway_llama

@@ -31,6 +31,9 @@ class BudgetKeeper {
   Store& store();
   Store* store_if_made() const { return store_; }
 
+  /// Whether this process's share has room for all of its weights.
+  bool holds_everything();
+
   struct Needs {
     std::uint64_t leased_bytes = 0;
     std::string largest_weight{};
@@ -61,6 +64,7 @@ class BudgetKeeper {
   /// Returns false if the budget, or what other processes leave of it, is too small.
   bool claim_least(Lock& lock);
   std::uint64_t least_bytes() const;
+  std::uint64_t wanted_bytes() const;
 
   const bool is_automatic_;
   std::mutex mutex_;

@@ -190,4 +190,16 @@ void Experts::run_batch(const Task& task) {
   leased_bytes_ = gathered_bytes_ = 0;
 }
 
+void read_all_experts(std::span<const Task> tasks, Store& store) {
+  for (const Task& task : tasks) {
+    if (task.kind != Task::Kind::experts) continue;
+    const std::vector<Piece>& pieces = task.weight().pieces;
+    for (std::size_t next = 0, hinted = 0; next < pieces.size(); ++next) {
+      while (hinted < std::min(pieces.size(), next + most_hints))
+        store.prefetch(pieces[hinted++].id);
+      store.read_unplanned(pieces[next].id);
+    }
+  }
+}
+
 }  // namespace spillway_llama

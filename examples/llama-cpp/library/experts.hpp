@@ -65,4 +65,7 @@ class Experts {
   std::uint64_t hits_ = 0;
 };
 
+/// Brings every expert of these tasks into memory, chosen or not.
+void read_all_experts(std::span<const Task> tasks, Store& store);
+
 }  // namespace spillway_llama

@@ -175,6 +175,9 @@ ggml_status Runtime::stream(ggml_backend_sched_t scheduler, ggml_cgraph* graph) 
   keeper.begin_graph(needs);
   const auto end = [&](BudgetKeeper* of) { of->end_graph(needs); };
   const std::unique_ptr<BudgetKeeper, decltype(end)> at_end(&keeper, end);
+  // As llama.cpp itself would, so that a model which fits has its full speed from the first token.
+  if (!std::exchange(state.has_run, true) && keeper.holds_everything())
+    read_all_experts(found.tasks, store);
   spillway::Step step = store.step(found.step_name, found.accesses);
   GraphRun run(scheduler, state.callback, found.tasks, store, *state.workspace);
   const ggml_status status = run.run(graph);

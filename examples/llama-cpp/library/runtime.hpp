@@ -42,6 +42,7 @@ class Runtime {
     std::unique_ptr<Workspace> workspace;
     std::size_t largest_graph_bytes = 0;
     std::size_t touched_bytes = 0;
+    bool has_run = false;
 
     std::size_t growth_for(ggml_cgraph* graph, const std::vector<Task>& tasks);
   };

@@ -189,18 +189,15 @@ def prompts(bench):
 
 
 def fits(bench):
-    rows = [["model", "speed over stock's", "as weights are first read", "MiB above"]]
+    rows = [["model", "speed over stock's", "MiB above"]]
     for name in MODELS:
-        first = partial(bench.decode, name, cold=False)
-        again = partial(first, f"decode={sum(TOKENS[name])}", "rewind=1")
-        whole = {"ours": True, "budget": "4GiB"}
-        contenders = {"stock": again, "ours": partial(again, **whole)}
-        contenders["first"] = partial(first, **whole)
-        contenders["tight"] = partial(first, ours=True, budget="512MiB", tokens=(1, 4))
+        run = partial(bench.decode, name, cold=False)
+        contenders = {"stock": run, "ours": partial(run, ours=True, budget="4GiB")}
+        contenders["tight"] = partial(run, ours=True, budget="512MiB", tokens=(1, 4))
         got = bench.medians(contenders)
         above = got["tight"]["process_peak_bytes"] - 512 * MIB - got["stock"]["process_own_bytes"]
-        steady, early = (got[who]["speed"] / got["stock"]["speed"] for who in ("ours", "first"))
-        rows.append([name, h.at_least(steady, 0.95), f"{early:.2f}", h.at_most(above / MIB, 32)])
+        share = got["ours"]["speed"] / got["stock"]["speed"]
+        rows.append([name, h.at_least(share, 0.95), h.at_most(above / MIB, 32)])
     title = "A budget that holds the model; and the process, above 512 MiB and the host's own"
     h.print_table(title, rows)
 
