@@ -5,6 +5,7 @@
 #include <spillway/checkpoint/checkpoint.hpp>
 
 #include "optim/bench.hpp"
+#include "support/isolated.hpp"
 
 using namespace spillway;
 using namespace spillway::test;
@@ -428,6 +429,28 @@ TEST_CASE("a second optimizer starts afresh, once the first is gone") {
   CHECK(!bench.store.contains("w.momentum_buffer"));
 }
 
+TEST_CASE("a tensor that could outgrow its state is no parameter") {
+  Bench bench;
+  Optimizer optimizer(bench.store, AdamW{});
+  const TensorId table = bench.store.create_growing("table", DType::f32, {4, 4});
+  check_error(Errc::invalid_argument, [&] { optimizer.add(table); }, "'table'", "grow");
+  CHECK(optimizer.tensors().empty());
+}
+
+TEST_CASE("a forked child can end an optimizer whose threads it lacks") {
+  Bench bench;
+  std::optional<Optimizer<Store, Sgd>> optimizer(
+      std::in_place, bench.store, Sgd{.learning_rate = 1}, OptimizerOptions{.threads = 4});
+  const TensorId weight = bench.make("w", {1}, {3});
+  bench.add(optimizer->add(weight), {1});
+  isolated("", [&] {
+    expect_error(Errc::invalid_argument, [&] { optimizer->finish_step(); });
+    optimizer.reset();
+  });
+  optimizer->step();
+  CHECK(bench.get(weight) == Floats{2});
+}
+
 TEST_CASE("a store may go before an optimizer that is between steps") {
   std::optional<Bench> bench(std::in_place);
   Optimizer optimizer(bench->store, AdamW{});
@@ -451,6 +474,41 @@ TEST_CASE("state that is never used takes no room in a checkpoint") {
   load_checkpoint(run.store, run.dir.path(), run.optimizer);
   CHECK((run.get(run.store.find("w.momentum_buffer")) == Floats(1_MiB / 4)));
   load_checkpoint(run.store, run.dir.path(), {{run.weight}, {run.store.find("w.momentum_buffer")}});
+}
+
+TEST_CASE("a step that meets an abandoned overwrite changes nothing") {
+  TensorStore<> store({.budget = 1_MiB});
+  Optimizer optimizer(store, Sgd{.learning_rate = 1});
+  const std::vector<float> ones(4, 1);
+  const ConstTensorView term(std::as_bytes(std::span(ones)).data(), DType::f32, {4});
+  const TensorId a = store.create("a", DType::f32, {4});
+  const TensorId b = store.create("b", DType::f32, {4});
+  for (const TensorId id : {a, b}) store.accumulate(optimizer.add(id), term, ReduceOp::sum);
+  const auto abandon = [&] {
+    const auto lease = store.overwrite(b);
+    throw std::logic_error("abandoned");
+  };
+  CHECK_THROWS(abandon());
+  check_error(Errc::invalid_argument, [&] { optimizer.step(); }, "'b'", "discard");
+  CHECK((store.is_zero(a) && !optimizer.in_step()));
+  store.discard(b);
+  optimizer.step();
+  const auto lease = store.read(b);
+  CHECK(lease.view().as<float>()[3] == -1);
+}
+
+TEST_CASE("an optimizer's tiles follow a budget that shrinks") {
+  const TempDir dir;
+  TensorStore<> store({.budget = 8_MiB, .swap_dirs = {dir.path()}});
+  Optimizer optimizer(store, AdamW{.learning_rate = 1, .weight_decay = 0});
+  const TensorId id = store.create("w", DType::f32, {256, 1024});
+  const std::vector<float> ones(256 * 1024, 1);
+  store.accumulate(optimizer.add(id),
+                   {std::as_bytes(std::span(ones)).data(), DType::f32, {256, 1024}}, ReduceOp::sum);
+  store.set_budget(1_MiB);
+  CHECK(optimizer.step().gradient_norm == 512);
+  const auto lease = store.read(store.rows(id, 255, 256));
+  CHECK(lease.view().as<float>()[1023] < -0.99F);
 }
 
 }  // namespace

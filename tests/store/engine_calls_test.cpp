@@ -72,6 +72,20 @@ TEST_CASE("a step records the threads that join it, and others have steps of the
   check_error(Errc::invalid_argument, [&] { step.join(); }, "ended");
 }
 
+TEST_CASE("a new thread is not taken for one that joined a step and has ended") {
+  TensorStore<> store({.budget = 1_MiB});
+  const TensorId id = store.create("w", DType::u8, {10});
+  auto step = store.step("first");
+  std::async(std::launch::async, [&] { step.join(); }).get();
+  std::async(std::launch::async, [&] {
+    store.read(id).release();
+    store.step("second").finish();
+  }).get();
+  step.finish();
+  CHECK(store.trace("first").tensors.empty());
+  CHECK(store.stats().steps == 2);
+}
+
 TEST_CASE("rows are gathered from the drive, from memory and from swap at once") {
   const TempDir dir;
   std::vector<std::byte> table = random_bytes(3000 * 300, 1);
@@ -264,9 +278,24 @@ TEST_CASE("a prefix is erased as a unit") {
   auto lease = store.read(store.create("draft/b", DType::u8, {10}));
   check_error(Errc::busy, [&] { store.erase_all("draft/"); }, "'draft/b'");
   CHECK(store.names().size() == 5);
+  lease = store.read(store.create_growing("draft/empty", DType::u8, {0}));
+  check_error(Errc::busy, [&] { store.erase_all("draft/"); }, "'draft/empty'");
+  CHECK(store.names().size() == 6);
   lease = store.read(kept);
   store.erase_all("draft/");
   CHECK(store.names() == std::vector<std::string>{"base/w"});
+}
+
+TEST_CASE("the budget that a refused estimate names is enough") {
+  TensorStore<> store({.budget = 1_MiB});
+  const TensorId id = store.create("w", DType::u8, {512_KiB});
+  {
+    const auto step = store.step();
+    store.read(id).release();
+  }
+  const std::size_t least = store.budget_for(store.footprint(id));
+  check_error(Errc::over_budget, [&] { store.estimate("", 0); }, std::to_string(least));
+  CHECK(store.estimate("", least).peak_bytes <= least);
 }
 
 TEST_CASE("each step name has its figures, and an estimate at any budget") {

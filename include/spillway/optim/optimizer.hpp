@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <spillway/core/detail/stamped_ptr.hpp>
 #include <spillway/optim/detail/groups.hpp>
 #include <spillway/optim/detail/sweep.hpp>
 #include <spillway/optim/options.hpp>
@@ -14,7 +15,8 @@ namespace spillway {
 
 /// Applies `Rule`, which is `AdamW` or `Sgd`, tile by tile to this rank's part of each parameter.
 /// The results do not depend on tiles, threads, the budget, the order of parameters, or the
-/// program's floating-point flags and modes.
+/// program's floating-point flags and modes. It computes on the host, or in the accelerator's
+/// kernels if that has any, with the same bits.
 ///
 /// One thread uses it at a time. The store must outlive it, and keeps the tensors that it creates.
 /// Its destructor finishes a step that has begun.
@@ -41,6 +43,10 @@ class Optimizer {
   /// into, which reads as zeros now and after each update.
   TensorId add(TensorId parameter, const ParameterOptions& options = {}) {
     group(options.group);
+    if (const TensorInfo info = store_->info(parameter); info.grows) {
+      detail::fail(Errc::invalid_argument, "optimizer: cannot add '", info.name,
+                   "': it can grow, and its state cannot; make it with create");
+    }
     return sweep_->add(parameter, options, steps_);
   }
 
@@ -72,7 +78,7 @@ class Optimizer {
       detail::fail(Errc::invalid_argument, "gradient_ready '", (*sweep_)[index].name,
                    "': the last step has not reached it; call update before using it");
     }
-    if (takes_norm()) sweep_->squares(index, false);
+    if (takes_norm()) sweep_->measure(index, false);
   }
 
   /// Takes the norm, decides whether to skip, and fixes the settings. It updates nothing yet, and
@@ -212,7 +218,7 @@ class Optimizer {
   OptimizerOptions options_;
   Sum sum_;
   detail::Groups<Rule> groups_;
-  std::unique_ptr<detail::Sweep<Store, Rule>> sweep_;
+  detail::StampedPtr<detail::Sweep<Store, Rule>> sweep_;
   std::uint64_t steps_ = 0;
   std::uint64_t skipped_in_a_row_ = 0;
 };

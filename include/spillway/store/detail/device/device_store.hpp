@@ -3,10 +3,10 @@
 #include <condition_variable>
 #include <thread>
 
-#include <spillway/store/detail/device/block_fitter.hpp>
+#include <spillway/accel/detail/kernel_jobs.hpp>
 #include <spillway/store/detail/device/device_staging.hpp>
-#include <spillway/store/detail/device/device_transfers.hpp>
-#include <spillway/store/detail/device/op_timer.hpp>
+#include <spillway/store/detail/device/device_steps.hpp>
+#include <spillway/store/detail/device/lease_streams.hpp>
 
 namespace spillway::detail {
 
@@ -24,6 +24,7 @@ class DeviceStore : public HostStore {
   using Stream = typename Acc::Stream;
   using Access = AccessOptions<Stream>;
   static constexpr bool is_discrete = true;
+  static constexpr bool runs_kernels = RunsKernels<Acc>;
 
   DeviceStore(const StoreOptions& options, TransferQueue& queue, const Acc& acc)
       : HostStore(options, queue, Budget::Kind::host_under_device),
@@ -36,6 +37,7 @@ class DeviceStore : public HostStore {
 
   void close() noexcept {
     stop_thread();
+    with_catalog([&](auto&) { release_held(); });
     HostStore::close();
   }
 
@@ -43,6 +45,13 @@ class DeviceStore : public HostStore {
   Device device() const { return device_tag_; }
 
   // Tensors -----------------------------------------------------------------------------------
+
+  template <class Use>
+  auto with_range(TensorId id, const char* operation, Use use) {
+    const Lock lock(mutex_);
+    release_held();
+    return use(catalog_.get(id, operation));
+  }
 
   std::size_t block_size(const Range& range, const Access& access) const {
     return access.host ? HostStore::block_size(range, access)
@@ -99,21 +108,18 @@ class DeviceStore : public HostStore {
 
   Hold acquire(TensorId id, Mode mode, const Access& access) {
     Call call(*this);
-    const Range range = catalog_.get(id, name_of(mode));
-    time_host_work(host_.steps.current(), access.host);
-    return access.host ? acquire_on_host(range, mode, access, call)
-                       : acquire_on_device(range, mode, access, call);
+    return acquire(catalog_.get(id, name_of(mode)), mode, access, call);
+  }
+  Hold acquire_total(TensorId id, const Access& access) {
+    Call call(*this);
+    const Range range = catalog_.get(id, "accumulate");
+    return acquire(range, mode_to_add(range), access, call);
   }
 
   void release(const Hold& hold, bool abandoned) noexcept {
     Lock lock(mutex_);
-    Tensor& tensor = *hold.block->tensor;
-    if (abandoned || tensor.lease_copy) {
-      lose(hold);
-      device_.forget(tensor, hold.block->range);
-    }
-    hold.block->side == Side::host ? host_.release(hold) : release_on_device(hold);
-    if (tensor.lease_copy) catalog_.erase(tensor);
+    if (hold.device == device_tag_ && streams_.hold_if_capturing(hold, abandoned)) return;
+    end_lease(hold, abandoned);
     device_.keep_shrinking();
     device_.sweep();
     HostStore::finish_call(lock);
@@ -121,7 +127,7 @@ class DeviceStore : public HostStore {
 
   Hold copy(const Hold& hold) {
     Access access{.record = false, .host = hold.block->side == Side::host};
-    if (!access.host) access.stream = with_catalog([&](auto&) { return streams_[hold.stream]; });
+    if (!access.host) access.stream = with_catalog([&](auto&) { return streams_.of(hold); });
     const Hold made =
         copy_target(hold, [&](TensorId id) { return acquire(id, Mode::overwrite, access); });
     try {
@@ -157,9 +163,9 @@ class DeviceStore : public HostStore {
   void prefetch(TensorId id, const Access& access) {
     const Call call(*this);
     const Range range = catalog_.get(id, "prefetch");
-    if (!access.host) return device_.steps.hint(range);
+    if (!access.host) return device_.steps.hint(range, access.pending);
     with_memory([&] {
-      if (bring_down(range, false)) host_.steps.hint(range);
+      if (bring_down(range, false)) host_.steps.hint(range, access.pending);
     });
   }
 
@@ -197,10 +203,41 @@ class DeviceStore : public HostStore {
     device_.set_budget(bytes, call);
   }
 
-  /// Adds a term in device memory to host memory.
-  void add_from_device(const TensorView& total, const DType& dtype, const std::byte* term,
-                       const Stream& stream) {
-    staging_.add(total, dtype, term, stream);
+  /// Queues the adding of a term in device memory to a lease that was taken with `access`.
+  void queue_add(const TensorView& total, const DType& dtype, const std::byte* term, bool first,
+                 const Access& access) {
+    auto* const values = const_cast<std::byte*>(term);
+    const std::span sums(total.data(), total.size_bytes());
+    const bool copies = first && dtype == total.dtype();
+    if (access.host) {
+      if (!copies) return staging_.add(total, dtype, term, first, access.stream);
+      while_pinned({{sums}}, [&] { copies_.copy_pinned(sums, values, true, access.stream); });
+    } else if constexpr (runs_kernels) {
+      if (copies) return acc_.copy({sums.data(), term, sums.size()}, access.stream);
+      const std::int64_t count = total.shape().elements();
+      acc_.launch(AddTerm{FloatFormat(total.dtype()), FloatFormat(dtype), first},
+                  static_cast<std::size_t>(count),
+                  {{{sums.data(), sums.size(), true}, {values, dtype.bytes(count)}}},
+                  access.stream);
+    }
+  }
+  bool device_has_room(std::size_t bytes) {
+    const Lock lock(mutex_);
+    const auto footprint = [&](std::size_t size) { return device_pool_.shapes().footprint(size); };
+    return device_.budget.fits(2 * footprint(round_up(bytes, device_alignment)));
+  }
+
+  /// Calls `queue()` while the memory of some host leases is pinned. What it queues has run before
+  /// that memory is unpinned.
+  template <class Queue>
+  void while_pinned(std::span<const std::span<std::byte>> memory, Queue queue) {
+    Call call(*this);
+    call.wait([] { return "pinning"; },
+              [&] {
+                return std::all_of(memory.begin(), memory.end(),
+                                   [&](auto one) { return copies_.pinned().pin(one); });
+              });
+    queue();
   }
 
   void reserve(std::size_t bytes) {
@@ -238,7 +275,8 @@ class DeviceStore : public HostStore {
     OpenStep& step = host_.steps.begin_step(name, declared.first(all_host ? declared.size() : 0),
                                             planning_with(scheduler), call);
     try {
-      step.above = &begin_device_step(name, declared, scheduler, call);
+      step.above = &steps_.begin(
+          name, declared, scheduler, [&](auto& fitter) { return planning_with(fitter); }, call);
     } catch (...) {
       host_.steps.end_step(step, false, call);
       throw;
@@ -258,8 +296,8 @@ class DeviceStore : public HostStore {
   void end_step(OpenStep& step, bool completed) noexcept {
     Call call(*this);
     if (closed_) return;
-    time_host_work(&step, false);
-    if (OpTimer<Acc>* timer = timer_of(step.above)) timer->end_step(completed);
+    steps_.time_host_work(&step, false);
+    if (OpTimer<Acc>* timer = steps_.timer_of(step.above)) timer->end_step(completed);
     step.above->timed = false;
     device_.steps.end_step(*step.above, completed, call);
     advance();
@@ -268,14 +306,14 @@ class DeviceStore : public HostStore {
 
   Trace device_trace(std::string_view name) {
     Call call(*this);
-    measure_device(name);
+    steps_.measure(name);
     return device_.steps.planner.trace(name, call);
   }
   template <class Scheduler>
   StepEstimate device_estimate(std::string_view name, std::size_t budget_bytes,
                                Scheduler& scheduler) {
     Call call(*this);
-    measure_device(name);
+    steps_.measure(name);
     return device_.steps.planner.estimate(name, budget_bytes, planning_with(scheduler), call);
   }
   std::vector<StepStats> step_stats() {
@@ -317,19 +355,19 @@ class DeviceStore : public HostStore {
   /// Nothing can wait for the drive and the device at once, so then both are asked in turn.
   static constexpr std::chrono::microseconds poll_interval{100};
 
-  /// What the device adds to the history of a step's name.
-  struct DeviceHistory {
-    explicit DeviceHistory(const Acc& acc) : timer(acc) {}
-    OpTimer<Acc> timer;
-    BlockCounts quotas;
-  };
-
   // For StoreCall -----------------------------------------------------------------------------
+
+  struct Events {
+    std::uint64_t drive;
+    std::uint64_t pinnings;
+  };
+  Events events() { return {HostStore::events(), copies_.pinned().progress().first}; }
 
   /// Takes in what has ended, and starts what that allows. Returns whether anything changed. A
   /// failure is left to the calls that wait, which meet it again if it lasts.
   bool advance() noexcept {
     if (closed_) return false;
+    release_held();
     const std::size_t used = pool_.used_bytes();
     bool changed = host_.collect();
     device_failing_ = true;
@@ -354,14 +392,16 @@ class DeviceStore : public HostStore {
 
   /// Lets go of the lock until something may have ended.
   template <class What>
-  void block(Lock& lock, What what, std::uint64_t seen) {
+  void block(Lock& lock, What what, Events seen) {
     fences_.recover();
+    const auto [pinnings, pinning] = copies_.pinned().progress();
+    if (pinnings != seen.pinnings) return;
     const bool drive = disk_.running();
-    const auto copy = copies_.busy() && !drive ? copies_.next_end() : nullptr;
-    const bool only_drive = drive && !copies_.busy();
+    const auto copy = copies_.busy() && !drive && !pinning ? copies_.next_end() : nullptr;
+    const bool only_drive = drive && !copies_.busy() && !pinning;
     const bool failing = device_failing_;
     stall(lock, what, [&] {
-      if (only_drive) return queue_.wait_past(seen);
+      if (only_drive) return queue_.wait_past(seen.drive);
       if (!copy) return std::this_thread::sleep_for(poll_interval);
       acc_.synchronize(copy->event);
     });
@@ -400,8 +440,9 @@ class DeviceStore : public HostStore {
     try_to_bring_down(tensor, ranges, call);
     copies_.settle_host(tensor);
     for (std::byte* next = to; const Extent range : ranges) {
-      for (const auto& [piece, block] : Transfers::changes_in(tensor, range)) {
-        if (block != nullptr) copies_.copy_out(*block, piece, next + (piece.offset - range.offset));
+      for (const auto& piece : Transfers::changes_in(tensor, range)) {
+        if (piece.block == nullptr) continue;
+        copies_.copy_out(*piece.block, piece.range, next + (piece.range.offset - range.offset));
       }
       next += range.bytes;
     }
@@ -430,7 +471,8 @@ class DeviceStore : public HostStore {
       return piece.changed != nullptr && piece.changed->side == Side::device;
     };
     if (!range.tensor->contents.any_of(range.bytes(), on_device)) return clean;
-    for (const auto& [piece, block] : Transfers::changes_in(*range.tensor, range.bytes())) {
+    for (const auto& piece : Transfers::changes_in(*range.tensor, range.bytes())) {
+      Block* const block = piece.block;
       if (block == nullptr) continue;
       if (!(tried && block->failed(Direction::write))) device_.write_back(*block);
       if (tried && block->failed(Direction::write) && block->transfers == 0)
@@ -440,26 +482,49 @@ class DeviceStore : public HostStore {
     return clean;
   }
 
-  /// Whether a queued chunk stands in the way of `mode` on the host.
-  static bool has_chunks(const Range& range, Mode mode) {
+  /// Whether a queued chunk stands in the way of `mode` on the host. It is then due.
+  bool has_chunks(const Range& range, Mode mode) {
     bool found = false;
-    range.tensor->for_each_overlap(Side::device, range.bytes(), [&](const Block& other) {
-      found |= other.transfers != 0 && (mode != Mode::read || !other.loading());
+    range.tensor->for_each_overlap(Side::device, range.bytes(), [&](Block& other) {
+      if (other.transfers == 0 || (mode == Mode::read && other.loading())) return;
+      transfers_.hasten(other);
+      found = true;
     });
     return found;
   }
 
+  Hold acquire(const Range& range, Mode mode, const Access& access, Call& call) {
+    const bool at_once = access.host && !access.queued;
+    steps_.time_host_work(host_.steps.current(), at_once);
+    if (at_once) return acquire_on_host(range, mode, access, call);
+    if (is_capturing(acc_, access.stream))
+      fail_capturing(concat(name_of(mode), " '", range.label(), '\''));
+    Hold hold = access.host ? acquire_on_host(range, mode, access, call)
+                            : acquire_on_device(range, mode, access, call);
+    hold.device = device_tag_;
+    streams_.add(hold, access.stream);
+    return hold;
+  }
+
   Hold acquire_on_host(const Range& range, Mode mode, const Access& access, Call& call) {
     const Hold hold = host_.acquire(range, mode, access, [&](const Hold& leased) {
+      Block& block = *leased.block;
       bool tried = false;
       const auto current = [&] {
         return (mode == Mode::overwrite || bring_down(range, std::exchange(tried, true))) &&
                !has_chunks(range, mode);
       };
+      const auto only_copies_left = [&] {
+        return block.placed() && block.transfers == 0 && block.lent == 0 &&
+               (block.current() || mode == Mode::overwrite);
+      };
       do {  // Other threads may queue chunks meanwhile.
         call.wait([&] { return range.label(); }, current);
-        host_.make_ready(*leased.block, mode, call);
+        if (!access.queued || !only_copies_left()) host_.make_ready(block, mode, call);
       } while (!current());
+      if (!access.queued) return;
+      copies_.follow_copies(block, mode != Mode::read, access.stream, StreamRole::engine);
+      streams_.prepare();
     });
     if (mode == Mode::read) return hold;
     range.tensor->for_each_overlap(Side::device, range.bytes(),
@@ -469,104 +534,61 @@ class DeviceStore : public HostStore {
   }
 
   Hold acquire_on_device(const Range& range, Mode mode, const Access& access, Call& call) {
-    if (is_capturing(acc_, access.stream))
-      fail_capturing(concat(name_of(mode), " '", range.label(), '\''));
     bool takes_over = false;
-    Hold hold = device_.acquire(range, mode, access, [&](const Hold& leased) {
+    const Hold hold = device_.acquire(range, mode, access, [&](const Hold& leased) {
       Block& block = *leased.block;
       const std::uint32_t op = leased.mark ? leased.mark.recorder->current_op() : 0;
-      const auto timer = [&] { return leased.mark ? timer_of(device_.steps.current()) : nullptr; };
+      const auto timer = [&] {
+        return leased.mark ? steps_.timer_of(device_.steps.current()) : nullptr;
+      };
       if (timer() != nullptr) timer()->pause(access.stream);
       device_.make_ready(block, mode, call);
       order_.begin_use(block, mode != Mode::read, access.stream, StreamRole::engine);
       if (timer() != nullptr) timer()->resume(access.stream, op);
-      if (leased.mark) add_device_seconds(op);
+      if (leased.mark) steps_.add_device_seconds(op);
       takes_over = mode != Mode::read && block.changed_bytes != block.range.bytes;
-      if (!free_streams_.empty()) return;
-      free_streams_.reserve(2 * (streams_.size() + 1));  // So that a release allocates nothing.
-      streams_.emplace_back();
-      free_streams_.push_back(static_cast<std::uint32_t>(streams_.size() - 1));
+      streams_.prepare();
     });
     if (takes_over) host_.forget(*range.tensor, range.bytes());
     if (mode != Mode::read && range.tensor->growth) host_.outdate(*range.tensor, range.bytes());
-    hold.device = device_tag_;
-    hold.stream = free_streams_.back();
-    free_streams_.pop_back();
-    streams_[hold.stream] = access.stream;
     return hold;
   }
 
-  void release_on_device(const Hold& hold) noexcept {
-    const Stream stream = std::exchange(streams_[hold.stream], Stream{});
-    free_streams_.push_back(hold.stream);
+  void release_held() noexcept {
+    streams_.release_held([&](const Hold& hold, bool abandoned) { end_lease(hold, abandoned); });
+  }
+
+  void end_lease(const Hold& hold, bool abandoned) noexcept {
+    Tensor& tensor = *hold.block->tensor;
+    if (abandoned || tensor.lease_copy) {
+      lose(hold);
+      device_.forget(tensor, hold.block->range);
+    }
+    if (hold.block->side == Side::device) {
+      release_on_device(hold, streams_.remove(hold));
+    } else {
+      if (hold.device == device_tag_) {
+        copies_.end_engine_use(*hold.block, hold.mode != Mode::read, streams_.remove(hold));
+      }
+      host_.release(hold);
+    }
+    if (tensor.lease_copy) catalog_.erase(tensor);
+  }
+
+  /// A model that fits the device is not kept on the host too, until it turns out to be read again.
+  bool passes_through(std::uint64_t bytes) {
+    if (attached_bytes_ > device_.budget.tensor_bytes()) return false;
+    if (passed_bytes_ + bytes > ever_attached_bytes_) return false;
+    passed_bytes_ += bytes;
+    return true;
+  }
+
+  void release_on_device(const Hold& hold, const Stream& stream) noexcept {
     OpTimer<Acc>* const timer =
-        hold.mark ? timer_of(device_.steps.recording_with(hold.mark)) : nullptr;
+        hold.mark ? steps_.timer_of(device_.steps.recording_with(hold.mark)) : nullptr;
     if (timer != nullptr) timer->note_release(stream);
     order_.end_use(*hold.block, hold.mode != Mode::read, fences_.mark(stream, StreamRole::engine));
     device_.release(hold);
-  }
-
-  // Steps -------------------------------------------------------------------------------------
-
-  static DeviceHistory* extra_of(const StepHistory* history) {
-    return history == nullptr ? nullptr : static_cast<DeviceHistory*>(history->extra.get());
-  }
-  static OpTimer<Acc>* timer_of(const OpenStep* step) {
-    return step != nullptr && step->timed ? &extra_of(step->history.get())->timer : nullptr;
-  }
-
-  template <class Scheduler>
-  OpenStep& begin_device_step(std::string_view name, std::span<const StepAccess> declared,
-                              Scheduler& scheduler, Call& call) {
-    const StepHistory* const known = device_.steps.planner.names.find(name);
-    auto extra = known != nullptr && known->extra
-                     ? std::static_pointer_cast<DeviceHistory>(known->extra)
-                     : std::make_shared<DeviceHistory>(acc_);
-    const bool timed = !extra->timer.in_step();
-    if (timed) extra->timer.begin_step();
-    OpenStep* step = nullptr;
-    try {
-      measure_device(name);
-      std::optional<BlockCounts> quotas;
-      const auto plan = [&](const Trace& trace, std::uint64_t budget_bytes) {
-        BlockFitter<Scheduler> fitter{scheduler, device_pool_.shapes(), quotas.emplace()};
-        return planning_with(fitter)(trace, budget_bytes);
-      };
-      step = &device_.steps.begin_step(name, declared, plan, call);
-      step->history->extra = extra;
-      if (quotas) extra->quotas = std::move(*quotas);
-      device_pool_.set_quotas(step->cursor.plan() != nullptr ? extra->quotas : BlockCounts());
-    } catch (...) {
-      if (timed) extra->timer.end_step(false);
-      if (step != nullptr) device_.steps.end_step(*step, false, call);
-      throw;
-    }
-    step->timed = timed;
-    return *step;
-  }
-
-  /// In the host's step, the device's ops take the time that they took on the device.
-  void add_device_seconds(std::uint32_t op) {
-    OpenStep* const step = host_.steps.current();
-    if (step == nullptr) return;
-    const std::vector<double>& seconds = extra_of(step->above->history.get())->timer.op_seconds();
-    for (std::size_t& next = step->next_device_op; next <= op && next < seconds.size(); ++next) {
-      step->recorder.add_seconds(seconds[next]);
-    }
-  }
-  /// Its own clock counts only from a host lease to the next access.
-  static void time_host_work(OpenStep* step, bool begins) {
-    if (step == nullptr) return;
-    std::exchange(step->host_at_work, begins) ? void(step->recorder.pause())
-                                              : step->recorder.resume();
-  }
-
-  void measure_device(std::string_view name) {
-    copies_.update_gauges();
-    StepHistory* const history = device_.steps.planner.names.find(name);
-    const DeviceHistory* const extra = extra_of(history);
-    if (extra != nullptr && !extra->timer.op_seconds().empty())
-      history->policy.retime(extra->timer.op_seconds());
   }
 
   Acc acc_;
@@ -577,11 +599,13 @@ class DeviceStore : public HostStore {
   DevicePool<Acc> device_pool_;
   DeviceStaging<Acc> staging_{acc_, host_.budget.chunk_bytes()};
   CopyStreams<Acc> copies_{acc_, fences_, order_, device_stats_, host_};
-  Transfers transfers_{copies_, device_stats_, host_};
-  PlannedTier<DevicePool<Acc>, Transfers> device_;
+  Transfers transfers_{copies_, device_stats_, host_,
+                       [this](std::uint64_t bytes) { return passes_through(bytes); }};
+  DeviceTier<Acc> device_;
+  DeviceSteps<Acc> steps_{acc_, host_, device_, copies_};
 
-  std::vector<Stream> streams_;  ///< Of the device leases.
-  std::vector<std::uint32_t> free_streams_;
+  LeaseStreams<Acc> streams_{acc_};
+  std::uint64_t passed_bytes_ = 0;
   bool device_failing_ = false;  ///< It could not say whether a copy has run.
   bool stopping_ = false;
   std::condition_variable wake_;
