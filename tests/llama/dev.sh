@@ -116,7 +116,8 @@ llama_lint() {
   for folder in library launcher; do
     printf '#include "%s"\n' "$PWD"/examples/llama-cpp/{"$folder",shared}/*.cpp >"$scratch/$folder.cpp"
   done
-  clang-tidy-19 --quiet --config-file=.clang-tidy "$scratch"/{library,launcher}.cpp tests/llama/*.cpp \
+  clang-tidy-19 --quiet --config-file=.clang-tidy --header-filter='examples/llama-cpp/.*pp$' \
+    "$scratch"/{library,launcher}.cpp tests/llama/*.cpp \
     -- -std=c++20 -Iinclude -Iexamples/llama-cpp -Iexamples/llama-cpp/include \
     -idirafter "${llama_include:-/usr/include}" -DSPILLWAY_LLAMA_LIBDIR='""'
 }

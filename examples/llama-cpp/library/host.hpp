@@ -14,12 +14,11 @@ void* find(const char* name);
 /// The same, but ends the process if there is none: only the host's own calls lead here.
 void* require(const char* name);
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses)
-#define HOST(function)                                                                     \
-  ([] {                                                                                    \
-    static const auto in_host =                                                            \
-        reinterpret_cast<decltype(&function)>(::spillway_llama::host::require(#function)); \
-    return in_host;                                                                        \
+#define HOST(function)                                                                       \
+  ([] {                                                                                      \
+    static const auto in_host =                                                              \
+        reinterpret_cast<decltype(&(function))>(::spillway_llama::host::require(#function)); \
+    return in_host;                                                                          \
   }())
 
 /// Whether calls of ggml's scheduler come to this library.

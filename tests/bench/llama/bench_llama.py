@@ -91,7 +91,9 @@ def bits(bench):
         each = [(path, ["1MiB"]) for path in sorted(Path(folder).glob("*.gguf"))]
         for path, budgets in cases + each:
             check_bits(bench, path, budgets)
-    print(f"The logits are those of stock with --no-repack, for {len(cases)} models of ours", end="")
+    print(
+        f"The logits are those of stock with --no-repack, for {len(cases)} models of ours", end=""
+    )
     print(f" and {len(each)} of llama.cpp's own tests.")
 
 
