@@ -1,10 +1,14 @@
 import functools
+import os
 
 import hosts
 import pytest
 import seeded
 
 VERSIONS = "9222", "8646"
+
+# Threads that spin are very slow on a busy machine.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 
 
 def pytest_terminal_summary(terminalreporter):

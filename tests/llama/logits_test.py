@@ -1,5 +1,6 @@
 """The logits are those of the stock run with --no-repack, bit for bit."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -22,7 +23,8 @@ def logits_in(folder):
     assert values and all(np.isfinite(each).all() and each.std() > 0 for each in values)
     for file in files:
         file.unlink()
-    return b"".join(each.tobytes() for each in values)
+    # A digest, since pytest takes minutes to show how two long strings differ.
+    return hashlib.sha256(b"".join(each.tobytes() for each in values)).hexdigest()
 
 
 def check_same(host, path, folder, budgets, *work, stock=(), env=None):
