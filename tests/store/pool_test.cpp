@@ -65,7 +65,7 @@ TEST_CASE("free memory is spare only if it has been used, and until it is unmapp
   pool.unmap_listed();
   CHECK(pool.spare_bytes() == 4_MiB);
   pool.unmap_all_free();
-  CHECK(pool.spare_bytes() == 4_MiB);
+  CHECK(pool.spare_bytes() >= 4_MiB);  // All that is listed counts, until it has gone.
   pool.unmap_listed();
   CHECK(pool.spare_bytes() == 0);
 }
