@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import time
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,7 +37,8 @@ class Host:
         return self.start(self.prefix / "bin" / name)
 
     def compile(self, name, *sources, before=(), after=()):
-        program = BUILD / f"{name}-{self.name}"
+        # It finds its libraries by their path, which changes with the cache's.
+        program = BUILD / f"{name}-{self.name}-{zlib.crc32(bytes(CACHE)):08x}"
         if not program.exists() or any(
             s.stat().st_mtime > program.stat().st_mtime for s in sources
         ):
