@@ -74,7 +74,8 @@ class FileContents {
 
     // The data begins on a multiple of 64 bytes.
     constexpr std::size_t prefix = safetensors::length_bytes;
-    header_ = concat(std::string(prefix, '\0'), '{', entries.text(), '}');
+    header_ = entries.take();
+    header_.insert(0, std::string(prefix, '\0') + '{') += '}';
     header_.resize(round_up(header_.size(), 64), ' ');
     const std::uint64_t length = header_.size() - prefix;
     for (std::size_t i = 0; i < prefix; ++i) header_[i] = static_cast<char>(length >> (8 * i));

@@ -30,6 +30,7 @@ class JsonMembers {
   }
   void add(const std::string& key, const JsonMembers& object) {
     add_text(json_text(key) + ":{");
+    text_.reserve(text_.size() + object.text_.size() + spare_bytes);
     text_.append(object.text_).append("}");
   }
   /// Any number of members, as `text` gives them.
@@ -39,8 +40,12 @@ class JsonMembers {
 
   /// Without the braces.
   const std::string& text() const { return text_; }
+  std::string take() { return std::move(text_); }
 
  private:
+  /// Room for what closes a long text, which would otherwise double it.
+  static constexpr std::size_t spare_bytes = 64;
+
   const char* separator_;
   std::string text_;
 };

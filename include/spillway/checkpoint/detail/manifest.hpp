@@ -107,7 +107,9 @@ inline std::string manifest_text(const std::vector<std::string>& states, const J
   RunningChecksum sum;
   sum.add(members.text());
   sum.add("\n}\n");
-  return concat(manifest_seal(sum.take()), members.text(), "\n}\n");
+  std::string text = members.take();
+  text.insert(0, manifest_seal(sum.take())) += "\n}\n";
+  return text;
 }
 
 class ManifestReader {

@@ -114,7 +114,7 @@ std::filesystem::path save(const Comm& comm, PartList<Store> parts,
       return comm.rank() == 0 ? pending.emplace(dir).folder().filename().native() : "";
     })[0];
     std::vector<std::string> written = together(comm, "writing a checkpoint", [&] {
-      std::string files = write_shards(parts, dir / folder, comm.rank()).text();
+      std::string files = write_shards(parts, dir / folder, comm.rank()).take();
       parts.require_unchanged(write_count);
       if (keep != unlimited) parts.keep_open(dir);
       return files;
