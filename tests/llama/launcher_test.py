@@ -238,3 +238,16 @@ def test_a_model_larger_than_the_cgroup(host, model, within_256_mib, tmp_path):
     assert [action["status"] for action in actions(done)] == [0, 0]
     stats = stats_in(tmp_path / "stats")
     assert 64 * MIB < stats["peak_bytes"] <= stats["budget_bytes"] < 256 * MIB < stats["bytes_read"]
+
+
+def test_copies_larger_than_the_cgroup_are_refused(host, model, within_256_mib):
+    words = complete(host, model("large"), "-c", 256, "--no-mmap")
+    refusal = run(*within_256_mib, LAUNCHER, *words, status=1)
+    assert re.search("do not fit the budget of .*; leave out --no-mmap", refusal.stderr)
+
+
+def test_refused_copies_take_none_of_the_budget(host, model, tmp_path):
+    words = *host.tool("llama-bench"), "-m", model("mixtral"), "-p", 0, "-n", 1, "-r", 1, "-t", 1
+    done = run(*launcher("2MiB", tmp_path / "stats"), *words, "--mmap", "1,0", status=1)
+    assert "do not fit the budget" in done.stderr
+    assert 0 < stats_in(tmp_path / "stats")["peak_bytes"] <= 2 * MIB

@@ -65,10 +65,14 @@ void BudgetKeeper::add_mapped(std::uint64_t bytes) {
 void BudgetKeeper::add_copied(std::uint64_t bytes) {
   Lock lock(mutex_);
   measure(0, running_graphs_ == 0);
-  copied_bytes_ += bytes;
-  if (claim_least(lock)) return;
-  copied_bytes_ -= bytes;
   rebalance();
+  // Before they are counted: an automatic budget takes counted copies for memory that it holds.
+  if (least_bytes() + others_least_bytes_ + bytes <= budget_bytes_) {
+    copied_bytes_ += bytes;
+    if (claim_least(lock)) return;
+    copied_bytes_ -= bytes;
+    rebalance();
+  }
   throw std::runtime_error("llama.cpp is about to copy " + format_bytes(bytes) +
                            " of weights into memory, which do not fit the budget of " +
                            format_bytes(budget_bytes_) + "; " + host::how_to_map() +
