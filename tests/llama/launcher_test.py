@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 
 import hosts
@@ -129,6 +130,21 @@ def test_wrong_command_lines(words, status, message):
 
 def test_stats_never_replace_a_model(model):
     assert "is a model" in run(*launcher(stats=model("dense")), "true", status=1).stderr
+
+
+def test_stats_replace_those_of_an_earlier_run(tmp_path):
+    for folder in tmp_path, "/dev/shm":
+        with tempfile.NamedTemporaryFile(dir=folder) as file:
+            for _ in range(2):
+                run(*launcher(stats=file.name), "true")
+            assert json.load(file)["passes"] == 0
+
+
+@pytest.mark.parametrize("stream", ["/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"])
+def test_stats_follow_what_a_stream_holds(stream, tmp_path):
+    run("sh", "-c", '"$@" >log', "sh", *launcher(stats=stream), "echo", "reply", cwd=tmp_path)
+    reply, _, stats = (tmp_path / "log").read_text().partition("\n")
+    assert reply == "reply" and json.loads(stats)["passes"] == 0
 
 
 def test_once_installed(host, model, tmp_path):

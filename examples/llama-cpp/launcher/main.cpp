@@ -81,10 +81,14 @@ int open_stats(const std::string& path) {
   return fd;
 }
 
+/// Whether the path is one such as /dev/stdout, whose file holds what others have written.
+bool names_a_stream(const std::string& path) {
+  return path.starts_with("/dev/std") || path.starts_with("/dev/fd/") || path.starts_with("/proc/");
+}
+
 void write_stats(int fd, const std::string& path, const std::string& json) {
   std::error_code not_a_file;
-  if (!path.starts_with("/dev/"))
-    std::filesystem::resize_file(path_of_descriptor(fd), 0, not_a_file);
+  if (!names_a_stream(path)) std::filesystem::resize_file(path_of_descriptor(fd), 0, not_a_file);
   check_call(::write(fd, json.data(), json.size()) == std::ssize(json),
              ("--stats: cannot write '" + path + "'").c_str());
 }
