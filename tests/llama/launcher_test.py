@@ -267,3 +267,12 @@ def test_refused_copies_take_none_of_the_budget(host, model, tmp_path):
     done = run(*launcher("2MiB", tmp_path / "stats"), *words, "--mmap", "1,0", status=1)
     assert "do not fit the budget" in done.stderr
     assert 0 < stats_in(tmp_path / "stats")["peak_bytes"] <= 2 * MIB
+
+
+def test_a_budget_larger_than_the_cgroup(host, model, within_256_mib):
+    def warns(budget, name):
+        words = *launcher(budget), *host.driver(), model(name), "decode=1"
+        return "pass a smaller --budget" in run(*within_256_mib, *words, status=None).stderr
+
+    assert warns("1GiB", "large")
+    assert not warns("32MiB", "large") and not warns("1GiB", "dense")

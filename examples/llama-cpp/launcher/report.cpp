@@ -16,7 +16,7 @@ double hit_rate(const Totals& totals) {
 
 std::string why_nothing(const Totals& totals) {
   if (totals.refusals + totals.failed_graphs != 0) return "see the cause above";
-  if (totals.streamed_bytes != 0) return "a model was loaded, but never run";
+  if (totals.streamed_bytes != 0) return "a model was loaded, but no pass of it ended";
   if (totals.copied_bytes != 0) return "llama.cpp copied the weights into memory";
   if (totals.device_bytes != 0) return "all weights were on a GPU";
   return "the command loaded no model through a shared libllama. If it ran one, use a build that "

@@ -24,6 +24,11 @@ std::uint64_t less(std::uint64_t bytes, std::uint64_t taken) {
   return bytes - std::min(bytes, taken);
 }
 
+const spillway::CpuAccelerator& machine() {
+  static const auto& one = *new spillway::CpuAccelerator();
+  return one;
+}
+
 std::uint64_t sum_of(const Ledger::Page& page, std::uint64_t Member::* field) {
   std::uint64_t sum = 0;
   for (const Member& member : page.members) sum += member.*field;
@@ -168,6 +173,11 @@ void BudgetKeeper::announce() {
       format_bytes(budget_bytes_) +
       (is_automatic_ ? ", chosen from the memory that is available; it shrinks if that does" : "") +
       (others_least_bytes_ != 0 ? "; other processes share it" : ""));
+  if (is_automatic_) return;
+  const std::uint64_t available = machine().available_bytes() + copied_bytes_;
+  if (std::min(budget_bytes_, wanted_bytes()) <= available) return;
+  say("that is more than the " + format_bytes(available) +
+      " that are available, so llama.cpp may be killed; pass a smaller --budget, or none");
 }
 
 std::string BudgetKeeper::too_small(const std::string& what, std::uint64_t needed_bytes) const {
@@ -181,8 +191,7 @@ std::string BudgetKeeper::too_small(const std::string& what, std::uint64_t neede
 
 void BudgetKeeper::measure(std::uint64_t growth_bytes, bool may_grow) {
   if (!is_automatic_) return;
-  static const auto& machine = *new spillway::CpuAccelerator();
-  const std::uint64_t all = machine.total_bytes();
+  const std::uint64_t all = machine().total_bytes();
   const std::uint64_t margin = 16_MiB + all / 32;
   // The program's code counts as available, but it would have to be read again and again.
   const std::uint64_t code = std::min(mapped_resident_bytes(), all / 16);
@@ -191,7 +200,7 @@ void BudgetKeeper::measure(std::uint64_t growth_bytes, bool may_grow) {
   ledger_.sweep();
   publish();
   Ledger::Page& page = ledger_.page();
-  const std::uint64_t ours = machine.available_bytes() + sum_of(page, &Member::resident_bytes);
+  const std::uint64_t ours = machine().available_bytes() + sum_of(page, &Member::resident_bytes);
   const std::uint64_t fitting = less(ours, margin + code + growth_bytes);
   const std::uint64_t least = sum_of(page, &Member::least_bytes);
   if (ours < least + growth_bytes && !std::exchange(warned_, true)) {
