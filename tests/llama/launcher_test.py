@@ -48,6 +48,17 @@ assert call("llama_decode", ctypes.c_int, context, batch) == 0
 print(call("llama_get_logits_ith", ctypes.POINTER(ctypes.c_float), context, -1)[:1000])
 """
 
+# Makes a buffer of weights from outside libllama, as a vision encoder's loader does.
+ENCODER = """
+import ctypes, sys
+ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+ggml = ctypes.CDLL(None)
+kind, allocate = ggml.ggml_backend_cpu_buffer_type, ggml.ggml_backend_buft_alloc_buffer
+kind.restype = allocate.restype = ctypes.c_void_p
+buffer = allocate(ctypes.c_void_p(kind()), ctypes.c_size_t(8 << 20))
+ggml.ggml_backend_buffer_set_usage(ctypes.c_void_p(buffer), 1)
+"""
+
 
 def complete(host, path, *flags):
     return [
@@ -222,6 +233,15 @@ def test_each_load_mode(debian, model, mode, tmp_path):
         assert done.returncode == 0 and stats_in(tmp_path / "stats")["bytes_read"] > 0
     else:
         assert done.returncode != 0 and "pass --load-mode mmap" in done.stderr
+
+
+def test_weights_outside_the_budget_are_named(each_host, model, tmp_path):
+    adapter = seeded.write_lora(tmp_path / "lora.gguf", seeded.QWEN)
+    words = complete(each_host, model("qwen3moe"), "-c", 256, "--lora", adapter)
+    said = run(*launcher("2MiB"), *words).stderr
+    assert len(re.findall("copies the adapter '.*lora.gguf' .* on top of the budget", said)) == 1
+    done = run(*launcher("2MiB"), sys.executable, "-c", ENCODER, each_host.lib / "libllama.so")
+    assert re.search("copies an encoder .* 8 MiB .* on top of the budget", done.stderr)
 
 
 def test_a_budget_too_small_names_one_that_does(host, tmp_path):

@@ -3,6 +3,8 @@
 #include <llama.h>
 #include <spillway-llama.h>
 
+#include <filesystem>
+
 #include "library/host.hpp"
 #include "library/runtime.hpp"
 #include "shared/messages.hpp"
@@ -66,6 +68,15 @@ void ggml_backend_buffer_set_usage(ggml_backend_buffer_t buffer, ggml_backend_bu
   }
   say(refusal);
   host::fail_loading("spillway refused it: " + refusal);
+}
+
+llama_adapter_lora* llama_adapter_lora_init(llama_model* model, const char* path) {
+  if_started([&](Runtime& runtime) {
+    std::error_code absent;  // The host reports that.
+    const std::uint64_t bytes = std::filesystem::file_size(path, absent);
+    if (!absent) runtime.note_outside_budget(std::string("the adapter '") + path + "'", bytes);
+  });
+  return HOST(llama_adapter_lora_init)(model, path);
 }
 
 /// The KV cache is first touched here.

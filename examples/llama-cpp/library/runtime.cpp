@@ -108,13 +108,19 @@ void Runtime::adopt(ggml_backend_buffer_t buffer, std::uint64_t bytes, bool are_
     }
     return keeper.with_totals([&](Totals& totals) { totals.streamed_bytes += bytes; });
   }
-  if (!are_a_models) return keeper.make_room(bytes);  // A vision encoder is always copied.
+  if (!are_a_models) return note_outside_budget("an encoder or other weights", bytes);
   keeper.add_copied(bytes);
   keeper.with_totals([&](Totals& totals) { totals.copied_bytes += bytes; });
   say("llama.cpp copies " + format_bytes(bytes) + " of weights into memory, where they take " +
       "their part of the budget; to stream them, " + host::how_to_map());
   const std::lock_guard lock(mutex_);
   copied_.insert(buffer);
+}
+
+void Runtime::note_outside_budget(const std::string& what, std::uint64_t bytes) {
+  say("llama.cpp copies " + what + " into memory: " + format_bytes(bytes) +
+      " that cannot be streamed, and come on top of the budget");
+  make_room(bytes);
 }
 
 void Runtime::before_filling(ggml_backend_buffer_t buffer) {

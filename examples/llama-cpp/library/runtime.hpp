@@ -22,6 +22,8 @@ class Runtime {
 
   /// Throws if they can neither be streamed nor be kept within the budget.
   void add_weights(ggml_backend_buffer_t buffer, bool are_a_models);
+  /// For weights that the host always copies.
+  void note_outside_budget(const std::string& what, std::uint64_t bytes);
   void before_filling(ggml_backend_buffer_t buffer);
   void remove_buffer(ggml_backend_buffer_t buffer);
   bool streams() const { return !weights_.empty(); }
