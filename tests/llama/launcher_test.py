@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 
 import hosts
@@ -45,6 +46,17 @@ tokens = (ctypes.c_int32 * 3)(1, 300, 400)
 batch = call("llama_batch_get_one", Batch, tokens, 3)
 assert call("llama_decode", ctypes.c_int, context, batch) == 0
 print(call("llama_get_logits_ith", ctypes.POINTER(ctypes.c_float), context, -1)[:1000])
+"""
+
+# Makes a buffer of weights from outside libllama, as a vision encoder's loader does.
+ENCODER = """
+import ctypes, sys
+ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
+ggml = ctypes.CDLL(None)
+kind, allocate = ggml.ggml_backend_cpu_buffer_type, ggml.ggml_backend_buft_alloc_buffer
+kind.restype = allocate.restype = ctypes.c_void_p
+buffer = allocate(ctypes.c_void_p(kind()), ctypes.c_size_t(8 << 20))
+ggml.ggml_backend_buffer_set_usage(ctypes.c_void_p(buffer), 1)
 """
 
 
@@ -131,6 +143,21 @@ def test_stats_never_replace_a_model(model):
     assert "is a model" in run(*launcher(stats=model("dense")), "true", status=1).stderr
 
 
+def test_stats_replace_those_of_an_earlier_run(tmp_path):
+    for folder in tmp_path, "/dev/shm":
+        with tempfile.NamedTemporaryFile(dir=folder) as file:
+            for _ in range(2):
+                run(*launcher(stats=file.name), "true")
+            assert json.load(file)["passes"] == 0
+
+
+@pytest.mark.parametrize("stream", ["/dev/stdout", "/dev/fd/1", "/proc/self/fd/1"])
+def test_stats_follow_what_a_stream_holds(stream, tmp_path):
+    run("sh", "-c", '"$@" >log', "sh", *launcher(stats=stream), "echo", "reply", cwd=tmp_path)
+    reply, _, stats = (tmp_path / "log").read_text().partition("\n")
+    assert reply == "reply" and json.loads(stats)["passes"] == 0
+
+
 def test_once_installed(host, model, tmp_path):
     folder = tmp_path / "a b:c"
     run("meson", "install", "-C", hosts.BUILD, "--no-rebuild", "--destdir", folder)
@@ -208,6 +235,15 @@ def test_each_load_mode(debian, model, mode, tmp_path):
         assert done.returncode != 0 and "pass --load-mode mmap" in done.stderr
 
 
+def test_weights_outside_the_budget_are_named(each_host, model, tmp_path):
+    adapter = seeded.write_lora(tmp_path / "lora.gguf", seeded.QWEN)
+    words = complete(each_host, model("qwen3moe"), "-c", 256, "--lora", adapter)
+    said = run(*launcher("2MiB"), *words).stderr
+    assert len(re.findall("copies the adapter '.*lora.gguf' .* on top of the budget", said)) == 1
+    done = run(*launcher("2MiB"), sys.executable, "-c", ENCODER, each_host.lib / "libllama.so")
+    assert re.search("copies an encoder .* 8 MiB .* on top of the budget", done.stderr)
+
+
 def test_a_budget_too_small_names_one_that_does(host, tmp_path):
     shape = replace(seeded.SMALL["deepseek2"], layers=1, heads=128, experts=4)
     command = *host.driver(), seeded.write_model(tmp_path / "wide.gguf", shape), "decode=1"
@@ -238,3 +274,25 @@ def test_a_model_larger_than_the_cgroup(host, model, within_256_mib, tmp_path):
     assert [action["status"] for action in actions(done)] == [0, 0]
     stats = stats_in(tmp_path / "stats")
     assert 64 * MIB < stats["peak_bytes"] <= stats["budget_bytes"] < 256 * MIB < stats["bytes_read"]
+
+
+def test_copies_larger_than_the_cgroup_are_refused(host, model, within_256_mib):
+    words = complete(host, model("large"), "-c", 256, "--no-mmap")
+    refusal = run(*within_256_mib, LAUNCHER, *words, status=1)
+    assert re.search("do not fit the budget of .*; leave out --no-mmap", refusal.stderr)
+
+
+def test_refused_copies_take_none_of_the_budget(host, model, tmp_path):
+    words = *host.tool("llama-bench"), "-m", model("mixtral"), "-p", 0, "-n", 1, "-r", 1, "-t", 1
+    done = run(*launcher("2MiB", tmp_path / "stats"), *words, "--mmap", "1,0", status=1)
+    assert "do not fit the budget" in done.stderr
+    assert 0 < stats_in(tmp_path / "stats")["peak_bytes"] <= 2 * MIB
+
+
+def test_a_budget_larger_than_the_cgroup(host, model, within_256_mib):
+    def warns(budget, name):
+        words = *launcher(budget), *host.driver(), model(name), "decode=1"
+        return "pass a smaller --budget" in run(*within_256_mib, *words, status=None).stderr
+
+    assert warns("1GiB", "large")
+    assert not warns("32MiB", "large") and not warns("1GiB", "dense")
