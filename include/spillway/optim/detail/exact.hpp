@@ -60,7 +60,7 @@ class FloatMode {
 };
 
 /// A number, or a vector of them, on which each operation is rounded once and in the order written.
-/// `Lanes` has its `Value` and `Scalar` types, `hide`, `divide` and `take_root`.
+/// `Lanes` has its `Value` and `Scalar` types, `spread`, `hide`, `divide` and `take_root`.
 template <class Lanes>
 struct Exact {
   using Value = typename Lanes::Value;
@@ -69,7 +69,10 @@ struct Exact {
 
   [[gnu::always_inline]] Exact()
       : value{} {}  // Were it defaulted, nvcc would compile it for the device.
-  [[gnu::always_inline]] Exact(typename Lanes::Scalar each) : value(each - Value{}) { hide(); }
+  [[gnu::always_inline]] Exact(typename Lanes::Scalar each) {
+    Lanes::spread(value, each);
+    hide();
+  }
   // With these it is returned in memory, whatever vector registers the build has.
   [[gnu::always_inline]] Exact(const Exact& other) : value(other.value) {}
   Exact& operator=(const Exact&) = default;
@@ -117,6 +120,7 @@ struct OneDouble {
   static void hide(Number& x) {
     __asm__ volatile("" : "+r"(x));
   }
+  static void spread(double& to, double x) { to = x; }
   static void divide(double& x, double by) { hide(x /= by); }
   static void take_root(double& x) { hide(x = std::sqrt(x)); }
 };

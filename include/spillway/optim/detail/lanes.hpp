@@ -35,6 +35,8 @@ struct FourLanes {
 #endif
   }
 
+  static void spread(Value& to, float x) { to = Value{x, x, x, x}; }
+
   static void divide(Value& x, const Value& by) {
 #if defined(__x86_64__)
     __asm__("divps {%1, %0|%0, %1}" : "+x"(x) : "x"(by));
@@ -68,6 +70,10 @@ struct EightLanes {
   template <class Vector>
   [[gnu::target("avx2")]] static void hide(Vector& x) {
     __asm__("" : "+x"(x));
+  }
+  /// Written outside a function for AVX2, g++ would do this lane by lane, in every turn of a loop.
+  [[gnu::target("avx2")]] static void spread(Value& to, float x) {
+    to = Value{x, x, x, x, x, x, x, x};
   }
   [[gnu::target("avx2")]] static void divide(Value& x, const Value& by) {
     __asm__("vdivps {%1, %0, %0|%0, %0, %1}" : "+x"(x) : "x"(by));
