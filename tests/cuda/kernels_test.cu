@@ -122,7 +122,7 @@ int main(int argc, char** argv) {
     }
     if (argc == 3) {
 #ifdef SPILLWAY_TEST_WITH_CUBLAS
-      bench::run_at_scale(argv[2]);
+      on_gpu::run_at_scale(argv[2]);
 #else
       std::printf("SKIPPED: the benchmark needs cuBLAS, so there is no %s\n", argv[2]);
 #endif

@@ -7,7 +7,7 @@
 
 #include "bench/gpu/cases.hpp"
 
-namespace spillway::bench {
+namespace spillway::on_gpu {
 
 /// 1.51 G parameters and 8,192 tokens a step. It leaves a model of 4.31 GiB at `path`.
 inline void run_at_scale(const std::filesystem::path& path) {
@@ -48,4 +48,4 @@ inline void run_at_scale(const std::filesystem::path& path) {
   check(cublasDestroy(blas));
 }
 
-}  // namespace spillway::bench
+}  // namespace spillway::on_gpu

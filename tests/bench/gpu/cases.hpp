@@ -14,7 +14,7 @@
 #include <spillway/optim/optimizer.hpp>
 #include <spillway/store/tensor_store.hpp>
 
-namespace spillway::bench {
+namespace spillway::on_gpu {
 
 template <class Run>
 double median_seconds(int rounds, Run run) {
@@ -155,4 +155,4 @@ double training(int layers, std::int64_t width, bool state_on_host, int steps, F
   return norm;
 }
 
-}  // namespace spillway::bench
+}  // namespace spillway::on_gpu

@@ -195,16 +195,16 @@ TEST_CASE("a steady training step has no host wait in its passes, and moves litt
 TEST_CASE("the GPU benchmark's cases run") {
   const gpu::Session session({.max_delay_microseconds = 0});
   const TempDir dir;
-  CHECK(bench::experts<KernelStore>(1, 4_KiB, 4) > 0);
-  CHECK(bench::loading<KernelStore>(dir.path() / "model.safetensors", 4, 64) == 0);
+  CHECK(on_gpu::experts<KernelStore>(1, 4_KiB, 4) > 0);
+  CHECK(on_gpu::loading<KernelStore>(dir.path() / "model.safetensors", 4, 64) == 0);
   const auto forward = [](const void*, const CudaAccelerator::Stream&) {};
   const auto backward = [](const void* weights, void* gradient,
                            const CudaAccelerator::Stream& stream) {
     CudaAccelerator().copy({gradient, weights, 2 * 64 * 64}, stream);
   };
-  const double norm = bench::training<KernelStore>(16, 64, false, 1, forward, backward);
+  const double norm = on_gpu::training<KernelStore>(16, 64, false, 1, forward, backward);
   CHECK(norm > 0);
-  CHECK(bench::training<KernelStore>(16, 64, true, 1, forward, backward) == norm);
+  CHECK(on_gpu::training<KernelStore>(16, 64, true, 1, forward, backward) == norm);
 }
 
 }  // namespace spillway::test

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include <spillway/core/detail/pages.hpp>
+#include <spillway/store/detail/host/cache_flusher.hpp>
 #include <spillway/store/detail/host/disk_transfer.hpp>
 #include <spillway/store/detail/tier/tensor.hpp>
 #include <spillway/store/detail/tier/tier_stats.hpp>
@@ -24,6 +25,9 @@ class DiskTransfers {
   bool running() const { return running_ != 0; }
   /// Each read of a file that does not stay open holds a descriptor.
   bool takes_more_ahead() const { return reopening_ < 32; }
+
+  /// Says that the drive holds the engine up, so that the next reads are worth some of its time.
+  void note_stall() { helped_bytes_.store(64_MiB, std::memory_order_relaxed); }
 
   void hasten(const Block& block) {
     auto* const transfer = static_cast<DiskTransfer*>(block.transfer);
@@ -189,13 +193,25 @@ class DiskTransfers {
         transfer.plan(queue_, space_);
         transfer.finish = [this, &transfer](Job&) {
           if (!transfer.error) transfer.attempt([&] { transfer.check_files(); });
+          if (transfer.direction == Direction::read) reading_bytes_ -= transfer.drive_bytes;
           end_half(transfer);
         };
       });
     }
     if (transfer.drive_bytes == 0 || transfer.error) return void(end_half(transfer));
+    if (transfer.direction == Direction::read) help_the_drive(transfer);
     queue_.submit(transfer.shared_from_this(),
                   transfer.urgent ? Urgency::demand : Urgency::background);
+  }
+
+  /// Only while the drive has other reads to do, so that this one loses nothing by it.
+  void help_the_drive(const DiskTransfer& transfer) noexcept {
+    const std::uint64_t left = helped_bytes_.load(std::memory_order_relaxed);
+    if (reading_bytes_.fetch_add(transfer.drive_bytes) < 1_MiB || left == 0) return;
+    helped_bytes_.store(left - std::min(left, transfer.drive_bytes), std::memory_order_relaxed);
+    for (const Part& part : transfer.parts) {
+      if (part.memory != nullptr && part.file->direct()) flusher_.flush(part.data);
+    }
   }
 
   /// Returns whether that ended it.
@@ -246,6 +262,9 @@ class DiskTransfers {
   TransferPtr listed_;
   TransferPtr* end_of_listed_ = &listed_;
   TransferPtr open_pack_;
+  CacheFlusher flusher_;
+  std::atomic<std::uint64_t> reading_bytes_ = 0;
+  std::atomic<std::uint64_t> helped_bytes_ = 0;
 
   std::mutex ended_mutex_;  ///< Shared with the I/O thread.
   TransferPtr ended_;

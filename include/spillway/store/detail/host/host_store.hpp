@@ -327,6 +327,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   template <class What, class Sleep>
   void stall(Lock& lock, What what, Sleep sleep) {
     if (OpenStep* step = host_.steps.current()) step->recorder.pause();
+    if (host_.frees() != 0) disk_.note_stall();  // Fresh memory is in no cache.
     const Clock::time_point from = Clock::now();
     lock.unlock();
     try {
