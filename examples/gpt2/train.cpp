@@ -138,7 +138,7 @@ class Training {
         config_(read_config(flags_.model)),
         corpus_(corpus_from(flags, config_)) {
     std::vector<fs::path> inputs{flags.text, flags.batches};
-    for (const fs::path run : {flags.resume, flags.save}) {
+    for (const fs::path& run : {fs::path(flags.resume), fs::path(flags.save)}) {
       if (!run.empty()) inputs.insert(inputs.end(), {run / "state", run / "model"});
     }
     if (!flags.resume.empty()) inputs.push_back(resumed_state(flags));

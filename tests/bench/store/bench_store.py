@@ -47,6 +47,8 @@ def run_gpt2(args, model, tokens, *flags, steps=None, **options):
     warm_up, steps = steps or ((6, 8) if tokens == 1 else (4, 3))
     program = args.build / "tests/bench/store/bench-gpt2"
     counts = "--tokens", tokens, "--warm-up", warm_up, "--steps", steps
+    with (model / "model.safetensors").open("rb") as file:  # Or a store would use the page cache.
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     got = h.run_json(program, "--model", model, *counts, *flags, **options)
     return {**got, "prediction_error": abs(got["predicted_seconds"] / got["step_seconds"] - 1)}
 
@@ -55,8 +57,6 @@ def limited_mmap(args, copy, tokens, limit):
     """The better of the two kinds of advice, from a cold cache."""
     runs = []
     for advice in ("normal", "sequential"):
-        with (copy / "model.safetensors").open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         with memory_limit(limit + PROCESS_BYTES) as join:
             if join is None:
                 return {}
