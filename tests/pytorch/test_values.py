@@ -267,3 +267,18 @@ def test_a_table_larger_than_the_budget(make_store, make):
     assert_same(stored.weight, plain.weight)
     with pytest.raises(IndexError):
         stored(torch.tensor([[20_000]]))
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "parametrized"])
+def test_a_copy_runs_its_own_weights(make_store, kind):
+    outputs = []
+    for prepare in (make_store().offload, lambda model: model):
+        torch.manual_seed(0)
+        normed = nn.utils.parametrizations.weight_norm(nn.Linear(16, 16))
+        model = prepare(nn.LSTM(16, 16) if kind == "recurrent" else nn.Sequential(normed))
+        twins = [copy.deepcopy(model)]
+        if kind == "recurrent":
+            twins.append(pickle.loads(pickle.dumps(model)))
+        nudge(model)
+        outputs.append([twin(noise(2, 16)) for twin in twins])
+    assert_same(*outputs)

@@ -133,6 +133,10 @@ class _Call:
         self._compiled = module._compiled_call_impl
         self._name = f"{type(module).__name__} {next(_serials)}"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Recurrent and parametrized modules copy the slot, and would then run the original."""
+        return type(None), ()
+
     @never_compiled
     def _enter(self) -> tuple[Pool, bool] | None:
         pool = self.pool()
