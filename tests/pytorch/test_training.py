@@ -354,3 +354,22 @@ def test_training_follows_a_plan(make_store, folder, micro_batches):
     assert after["steps"] == before["steps"] + 2
     assert after["off_plan_accesses"] == before["off_plan_accesses"]
     assert after["prefetches"] > before["prefetches"]
+
+
+def test_a_new_parameter_that_is_used_before_the_call_gets_its_gradient(make_store):
+    def run(model):
+        model.prompt = nn.Parameter(noise(128))
+        model(noise(2, 128) + model.prompt).sum().backward()
+
+    stored = make_store().offload(mlp(layers=2))
+    assert_same(gradients(stored, run), gradients(mlp(layers=2), run))
+
+
+def test_offloading_between_the_passes_is_refused(make_store):
+    model = mlp(layers=2)
+    loss = model(noise(2, 128)).sum()
+    make_store().offload(model)
+    with pytest.raises(spillway.Unsupported, match="forward pass again"):
+        loss.backward()
+    model(noise(2, 128)).sum().backward()
+    assert all_stored(each.grad for each in model.parameters())

@@ -16,7 +16,7 @@ from ._errors import Unsupported
 from ._linear import mark_linear_weights
 from ._pool import Pool
 from ._steps import in_backward
-from ._tensor import Stored, become, never_compiled, wrap
+from ._tensor import Stored, become, in_graph, never_compiled, wrap
 from ._training import saving_activations, store_gradients_of
 
 _serials = itertools.count(1)
@@ -58,7 +58,7 @@ def _store_parameters(pool: Pool, module: nn.Module) -> None:
 def _borrow_parameters(pool: Pool, module: nn.Module) -> None:
     """Nobody has asked for these to move, so whatever shares their memory goes on sharing it."""
     for name, parameter in module.named_parameters():
-        if _can_store(parameter) and parameter.device == pool.device:
+        if _can_store(parameter) and parameter.device == pool.device and not in_graph(parameter):
             become(parameter, wrap(borrow(pool, name, parameter)))
 
 

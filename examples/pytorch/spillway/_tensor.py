@@ -190,12 +190,26 @@ def rebind(tensor: Stored, place: Place) -> None:
     tensor._place = place
 
 
+def in_graph(leaf: torch.Tensor) -> bool:
+    """Whether a backward pass may be on its way to it."""
+    return leaf.requires_grad and leaf._use_count() > 1  # type: ignore[attr-defined]
+
+
+def _refuse_gradient(_: Any) -> NoReturn:
+    raise Unsupported(
+        "spillway: a parameter moved into or out of the store after this forward pass, so its "
+        "gradient would be lost; run the forward pass again"
+    )
+
+
 def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """Turns a plain leaf into a stored one or back. It stays the object that optimizers know."""
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     gradient, requires_grad = tensor.grad, tensor.requires_grad
     hooks, later_hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     with torch.inference_mode(False):
+        if in_graph(tensor):
+            torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_gradient)
         fresh = wrap(value._place) if isinstance(value, Stored) else value.data
         torch._C._swap_tensor_impl(tensor, fresh)
     if isinstance(value, Stored):
