@@ -373,3 +373,12 @@ def test_offloading_between_the_passes_is_refused(make_store):
         loss.backward()
     model(noise(2, 128)).sum().backward()
     assert all_stored(each.grad for each in model.parameters())
+
+
+def test_a_gradient_penalty(make_store):
+    def run(model):
+        x = noise(100, 64).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+
+    assert_same(gradients(make_store(512 * KIB).offload(mlp(64)), run), gradients(mlp(64), run))

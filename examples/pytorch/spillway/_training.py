@@ -143,7 +143,7 @@ class _Saved:
         place = self.place
         whole = place.buffer.flat(place.dtype)
         memory = None
-        if not whole.is_large():
+        if not whole.is_large() and not torch.is_grad_enabled():  # A new graph would keep leases.
             with contextlib.suppress(OverBudget):
                 memory = whole.lease()
         if memory is None:
