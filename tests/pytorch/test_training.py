@@ -382,3 +382,22 @@ def test_a_gradient_penalty(make_store):
         slope.square().sum().backward()
 
     assert_same(gradients(make_store(512 * KIB).offload(mlp(64)), run), gradients(mlp(64), run))
+
+
+class Binary(nn.Tanh):
+    def forward(self, x):
+        x = super().forward(x)
+        x.data = x.data.sign()
+        return x
+
+
+@pytest.mark.parametrize("make", [nn.RReLU, partial(nn.RReLU, inplace=True), Binary])
+def test_an_activation_that_changes_after_it_is_saved(make_store, make):
+    def model():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(128, 128), make(), nn.Linear(128, 128), make())
+
+    def run(model):
+        model(noise(64, 128)).square().sum().backward()
+
+    assert_same(gradients(make_store().offload(model()), run), gradients(model(), run))

@@ -123,7 +123,7 @@ class _Saved:
 
     __slots__ = "place", "tensor", "version"
 
-    def __init__(self, tensor: torch.Tensor, place: Place | None) -> None:
+    def __init__(self, tensor: torch.Tensor, place: Place | None = None) -> None:
         self.place = place
         # Without detach, an output would keep its own graph alive.
         self.tensor = None if place else tensor if isinstance(tensor, Stored) else tensor.detach()
@@ -154,37 +154,59 @@ class _Saved:
 class _Activations(torch.autograd.graph.saved_tensors_hooks):
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._copies: dict[Any, tuple[weakref.ref[torch.Tensor], Place]] = {}
+        self._copies: dict[Any, tuple[list[weakref.ref[Any]], Place]] = {}
+        self._waiting: list[tuple[_Saved, torch.Tensor]] = []
+        self._op_number = -1
         super().__init__(self._pack, _Saved.unpack)
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
-        self._copies.clear()
-        del self.pack_hook  # It refers to this object.
+        try:
+            if error[0] is None:
+                self._copy_waiting()
+        finally:
+            self._copies.clear()
+            del self.pack_hook  # It refers to this object.
+
+    @never_compiled
+    def _copy_waiting(self) -> None:
+        while self._waiting:
+            saved, tensor = self._waiting.pop(0)
+            if tensor._version == saved.version:
+                saved.place, saved.tensor = self._copy(tensor), None
 
     @never_compiled
     def _pack(self, tensor: torch.Tensor) -> _Saved:
+        if (op_number := torch.autograd._get_sequence_nr()) != self._op_number:
+            self._op_number = op_number
+            self._copy_waiting()
+        if not _is_plain(tensor, self._pool) or tensor.nbytes < _LEAST_ACTIVATION_BYTES:
+            return _Saved(tensor)
+        if isinstance(tensor._base, torch.nn.Parameter) or tensor.is_conj() or tensor.is_neg():
+            return _Saved(tensor)
+        if tensor.requires_grad:
+            return _Saved(tensor, self._copy(tensor))
+        # An op saves its inputs before it runs, and may then fill one, as rrelu does its noise.
+        self._waiting.append((saved := _Saved(tensor), tensor))
+        return saved
+
+    def _copy(self, tensor: torch.Tensor) -> Place:
         pool = self._pool
-        if not _is_plain(tensor, pool) or tensor.nbytes < _LEAST_ACTIVATION_BYTES:
-            return _Saved(tensor, None)
         base = tensor if tensor._base is None else tensor._base
-        if isinstance(base, torch.nn.Parameter):
-            return _Saved(tensor, None)
-        if tensor.is_conj() or tensor.is_neg():
-            return _Saved(tensor, None)
+        owners = base, tensor.untyped_storage()  # Assigning to .data changes only the second.
         # Several ops often save the same memory, transposed or in slices.
         first = int(tensor.storage_offset())
         span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))
         if 2 * span > (elements := tensor.untyped_storage().nbytes() // tensor.itemsize):
             first, span = 0, elements
-        key = id(base), tensor._version, tensor.dtype, first, span
-        if key not in self._copies or self._copies[key][0]() is not base:
+        key = *map(id, owners), tensor._version, tensor.dtype, first, span
+        if key not in self._copies or any(owner() is None for owner in self._copies[key][0]):
             pool.steps.local.saved_tensors += 1
             name = f"activation {pool.steps.local.saved_tensors}"
             memory = tensor.detach().as_strided((span,), (1,), first)
-            self._copies[key] = weakref.ref(base), put(pool, name, memory)
+            self._copies[key] = [weakref.ref(each) for each in owners], put(pool, name, memory)
         offset = int(tensor.storage_offset()) - first
-        return _Saved(tensor, self._copies[key][1].like(tensor.shape, tensor.stride(), offset))
+        return self._copies[key][1].like(tensor.shape, tensor.stride(), offset)
 
 
 def saving_activations(pool: Pool) -> contextlib.AbstractContextManager[None]:
