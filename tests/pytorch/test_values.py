@@ -282,3 +282,14 @@ def test_a_copy_runs_its_own_weights(make_store, kind):
         nudge(model)
         outputs.append([twin(noise(2, 16)) for twin in twins])
     assert_same(*outputs)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_autocast_reaches_the_ops_inside_an_op(make_store, mode):
+    outputs, x = [], noise(4, 16)
+    for prepare in (make_store().offload, lambda model: model):
+        w, cube = prepare(nn.ParameterList([noise(16, 16), noise(3, 16, 16)]))
+        with mode(), torch.autocast("cpu"):
+            products = torch.einsum("ab,bc->ac", x, w), torch.tensordot(x, w, 1), x @ w
+            outputs.append((products, nn.functional.bilinear(x, x, cube), torch.cdist(x, w)))
+    assert_same(*outputs)

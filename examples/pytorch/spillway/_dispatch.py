@@ -47,12 +47,24 @@ def _decompose(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def _is_composite(name: str) -> bool:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    own = _Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd
-    return has_kernel(name, _Key.CompositeImplicitAutograd) and not any(
-        has_kernel(name, key) for key in own
-    )
+def _has_kernel(name: str, *keys: torch._C.DispatchKey) -> bool:
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+
+
+def _with_autocast(name: str, handler: Handler) -> Handler:
+    """PyTorch turns autocast off for a subclass, but the ops inside einsum and its like need it."""
+    keys = [key for key in (_Key.AutocastCPU, _Key.AutocastCUDA) if not _has_kernel(name, key)]
+
+    def run(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with torch._C._RestorePythonTLSSnapshot():
+            excluded = torch._C._dispatch_tls_local_exclude_set()
+        for key in keys:
+            if not excluded.has(key):
+                with torch._C._SetExcludeDispatchKeyGuard(key, False):
+                    return handler(func, args, kwargs)
+        return handler(func, args, kwargs)
+
+    return run
 
 
 def handler_for(func: Op) -> Handler:
@@ -62,8 +74,11 @@ def handler_for(func: Op) -> Handler:
         return _BY_NAME[name]
     if "c10d" in func.namespace:
         return _refuse_collective
-    if _is_composite(name):
-        return _decompose
+    has_own = _has_kernel(name, _Key.CPU, _Key.CUDA)
+    if _has_kernel(name, _Key.CompositeImplicitAutograd) and not (
+        has_own or _has_kernel(name, _Key.CompositeExplicitAutograd)
+    ):
+        return _with_autocast(name, _decompose)
     if torch.Tag.inplace_view in func.tags:
         return _views.view_in_place
     if func.is_view:
@@ -76,4 +91,5 @@ def handler_for(func: Op) -> Handler:
         return one_by_one
     if torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags:
         return elementwise
-    return mutate if written_arguments(func) else compute
+    handler = mutate if written_arguments(func) else compute
+    return handler if has_own else _with_autocast(name, handler)
