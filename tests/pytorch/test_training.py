@@ -401,3 +401,26 @@ def test_an_activation_that_changes_after_it_is_saved(make_store, make):
         model(noise(64, 128)).square().sum().backward()
 
     assert_same(gradients(make_store().offload(model()), run), gradients(model(), run))
+
+
+PARAMETRIZATIONS = {
+    "weight_norm": nn.utils.parametrizations.weight_norm,
+    "spectral_norm": nn.utils.parametrizations.spectral_norm,
+    "orthogonal": nn.utils.parametrizations.orthogonal,
+    "tanh": lambda layer: nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("name", PARAMETRIZATIONS)
+def test_a_parametrization_comes_and_goes(make_store, name):
+    results = []
+    for prepare in (make_store().offload, lambda model: model):
+        model = prepare(mlp(layers=2))
+        model[0].weight = nn.Parameter(model[0].weight)
+        PARAMETRIZATIONS[name](model[2])
+        model(noise(2, 128)).sum().backward()
+        optim.SGD(model.parameters(), lr=0.1).step()
+        nn.utils.parametrize.remove_parametrizations(model[2], "weight")
+        results.append((model(noise(2, 128)), list(model.parameters())))
+    assert_same(*results)
+    assert all_stored(results[0][1])

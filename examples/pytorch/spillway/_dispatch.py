@@ -30,6 +30,7 @@ _BY_NAME: dict[str, Handler] = {
     "aten::copy_": overwrite,
     "aten::zero_": overwrite,
     "aten::fill_.Scalar": overwrite,
+    "aten::set_.source_Tensor": _views.set_to,
     "aten::_unsafe_view": _views.view,
     "aten::_has_compatible_shallow_copy_type": lambda _, args, __: all(
         isinstance(each, Stored) for each in args

@@ -16,6 +16,12 @@ _linear = nn.functional.linear
 
 
 class LinearWeight(Stored):
+    def detach(self) -> torch.Tensor:
+        """nn.Parameter(weight) insists on the same type."""
+        detached = super().detach()
+        detached.__class__ = LinearWeight
+        return detached
+
     @classmethod
     @never_compiled
     def __torch_function__(

@@ -48,6 +48,17 @@ def view(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     return wrap(found) if type(found) is Place else [wrap(each) for each in found]
 
 
+def set_to(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    """Parametrizations do this to the original weight."""
+    tensor, source = args
+    if not isinstance(tensor, Stored) or source.device != tensor.device:
+        return view_in_place(func, args, kwargs)  # It refuses.
+    if source.dtype != tensor.dtype:
+        raise RuntimeError(f"set_: a tensor of {tensor.dtype} cannot take one of {source.dtype}")
+    tensor.data = source
+    return tensor
+
+
 def view_in_place(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     tensor = args[0]
     if isinstance(tensor, Stored) and not func.name().startswith("aten::set_"):
