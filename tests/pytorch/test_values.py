@@ -224,6 +224,12 @@ EDITS = {
     "copy first": lambda w: (w.t().contiguous(), torch.cat([w, w], 1), w.double(), w.zero_()),
     "rows": lambda w: (w[torch.tensor([[-1, 4], [4, 0]])], w.index_select(0, torch.tensor([2]))),
     "like": lambda w: (torch.full_like(w, -0.0), torch.ones_like(w), w.new_zeros(3)),
+    "unsafe": lambda w: (
+        w.unsafe_chunk(2)[1].mul_(2),
+        w.unsafe_split_with_sizes([1, 299])[0].zero_(),
+    ),
+    "scalar first": lambda w: torch._foreach_pow(2.0, [w, w[0]]),
+    "format": lambda w: torch.tensor(float(f"{w[0, 0]:.3f}")),
     "python": lambda w: (torch.tensor(w.tolist()), torch.tensor(w.numpy()), copy.copy(w)),
 }
 

@@ -32,6 +32,8 @@ _BY_NAME: dict[str, Handler] = {
     "aten::fill_.Scalar": overwrite,
     "aten::set_.source_Tensor": _views.set_to,
     "aten::_unsafe_view": _views.view,
+    "aten::unsafe_split.Tensor": _views.view,
+    "aten::unsafe_split_with_sizes": _views.view,
     "aten::_has_compatible_shallow_copy_type": lambda _, args, __: all(
         isinstance(each, Stored) for each in args
     ),

@@ -191,7 +191,7 @@ def _fused_update(func: Op, args: Arguments, kwargs: Keywords) -> None:
 
 def one_by_one(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     """An op over lists of parameters would lease the whole model at once."""
-    count = len(args[0])
+    count = len(next(each for each in args if type(each) in (list, tuple)))
     named = [(each.name, value) for each, value in zip(func._schema.arguments, args)]
     lists = {
         name

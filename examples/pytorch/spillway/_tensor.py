@@ -127,6 +127,11 @@ class Stored(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Stored({self._place.buffer.name!r}, {tuple(self.shape)}, {self.dtype})"
 
+    def __format__(self, spec: str) -> str:
+        return (
+            format(self.item(), spec) if spec and not self.dim() else object.__format__(self, spec)
+        )
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """It is saved as a plain tensor, which loads without spillway."""
         utils: Any = torch._utils
