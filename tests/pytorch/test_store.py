@@ -188,6 +188,7 @@ def test_bad_settings(make_store, tmp_path):
     for options, words in [
         ({"budget": "lots"}, "lots"),
         ({"budget": -1}, "-1"),
+        ({"budget": 1.5e9}, "whole number"),
         ({"budget": 1}, "at least"),
         ({"budget": "1MiB", "swap_dirs": tmp_path / "absent"}, "absent"),
         ({"budget": "1MiB", "device": "meta"}, "meta"),
@@ -198,3 +199,13 @@ def test_bad_settings(make_store, tmp_path):
         make_store(256 * KIB, swap=False).offload(mlp())
     with pytest.raises(spillway.Unsupported, match="meta"):
         make_store().offload(mlp().to("meta"))
+
+
+def test_what_is_no_model_is_refused(make_store, tmp_path):
+    store, folder = make_store(), save_seeded(tmp_path / "m", num_hidden_layers=1)
+    with pytest.raises(TypeError, match="not a Tensor"):
+        store.offload(noise(3))
+    with pytest.raises(TypeError, match="class and then its name"):
+        store.from_pretrained(folder, hf.AutoModel)
+    with pytest.raises(TypeError, match="LlamaConfig is no model"):
+        store.from_pretrained(hf.AutoConfig, folder)

@@ -43,8 +43,10 @@ class Stats(TypedDict):
 def _bytes(name: str, size: int | str) -> int:
     if isinstance(size, str):
         return _cpu.parse_bytes(size)
-    if not 0 <= operator.index(size) < 1 << 64:
-        raise Error(f"Store: {name} is {size}; give a number of bytes, or a size such as '256MiB'")
+    if not hasattr(size, "__index__") or not 0 <= operator.index(size) < 1 << 64:
+        raise Error(
+            f"Store: {name} is {size}; give a whole number of bytes, or a size like '256MiB'"
+        )
     return operator.index(size)
 
 
@@ -78,6 +80,11 @@ class Store:
 
     def from_pretrained(self, cls: Any, name: PathLike, /, *args: Any, **kwargs: Any) -> Any:
         """`cls.from_pretrained(name, ...)` of transformers or diffusers, reading no weight yet."""
+        if not hasattr(cls, "from_pretrained") or not isinstance(name, str | os.PathLike):
+            raise TypeError(
+                "from_pretrained: give a model's class and then its name or folder, as in "
+                "store.from_pretrained(AutoModel, 'folder'); for other modules, use store.offload"
+            )
         if kwargs.get("device_map") is not None:
             raise Unsupported("from_pretrained: the store places the weights; drop device_map")
         _loading.refuse_quantised(Path(name, kwargs.get("subfolder") or ""), kwargs)
@@ -87,6 +94,8 @@ class Store:
         with _loading.in_place(self._pool):
             loaded = cls.from_pretrained(name, *args, **kwargs)
         result = loaded[0] if isinstance(loaded, tuple) else loaded  # With output_loading_info.
+        if not isinstance(result, torch.nn.Module) and not hasattr(result, "components"):
+            raise TypeError(f"from_pretrained: a {type(result).__name__} is no model or pipeline")
         parts = [result] if isinstance(result, torch.nn.Module) else result.components.values()
         for part in parts:
             if isinstance(part, torch.nn.Module):
@@ -95,6 +104,8 @@ class Store:
 
     def offload(self, module: Module) -> Module:
         """Moves the parameters of any module into the store, in place."""
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"offload: give a torch.nn.Module, and not a {type(module).__name__}")
         _modules.offload(self._pool, module, plain_too=True)
         return module
 
