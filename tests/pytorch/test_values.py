@@ -292,7 +292,7 @@ def test_a_copy_runs_its_own_weights(make_store, kind):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_autocast_reaches_the_ops_inside_an_op(make_store, mode):
-    outputs, x = [], noise(4, 16)
+    outputs, x = [], noise(30, 16)  # From 26 rows on, cdist multiplies, and must do so in f32.
     for prepare in (make_store().offload, lambda model: model):
         w, cube = prepare(nn.ParameterList([noise(16, 16), noise(3, 16, 16)]))
         with mode(), torch.autocast("cpu"):

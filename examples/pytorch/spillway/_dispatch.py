@@ -59,7 +59,7 @@ def _with_autocast(name: str, handler: Handler) -> Handler:
     keys = [key for key in (_Key.AutocastCPU, _Key.AutocastCUDA) if not _has_kernel(name, key)]
 
     def run(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with torch._C._RestorePythonTLSSnapshot():
+        with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
             excluded = torch._C._dispatch_tls_local_exclude_set()
         for key in keys:
             if not excluded.has(key):
@@ -77,10 +77,10 @@ def handler_for(func: Op) -> Handler:
         return _BY_NAME[name]
     if "c10d" in func.namespace:
         return _refuse_collective
-    has_own = _has_kernel(name, _Key.CPU, _Key.CUDA)
-    if _has_kernel(name, _Key.CompositeImplicitAutograd) and not (
-        has_own or _has_kernel(name, _Key.CompositeExplicitAutograd)
-    ):
+    if name == "aten::_trilinear":
+        return _with_autocast("aten::bilinear", compute)
+    own = _Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd
+    if _has_kernel(name, _Key.CompositeImplicitAutograd) and not _has_kernel(name, *own):
         return _with_autocast(name, _decompose)
     if torch.Tag.inplace_view in func.tags:
         return _views.view_in_place
@@ -94,5 +94,4 @@ def handler_for(func: Op) -> Handler:
         return one_by_one
     if torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags:
         return elementwise
-    handler = mutate if written_arguments(func) else compute
-    return handler if has_own else _with_autocast(name, handler)
+    return mutate if written_arguments(func) else compute
