@@ -197,7 +197,7 @@ def rebind(tensor: Stored, place: Place) -> None:
 
 def in_graph(leaf: torch.Tensor) -> bool:
     """Whether a backward pass may be on its way to it."""
-    return leaf.requires_grad and leaf._use_count() > 1  # type: ignore[attr-defined]
+    return leaf.requires_grad and leaf._use_count() > 1
 
 
 def _refuse_gradient(_: Any) -> NoReturn:

@@ -177,7 +177,7 @@ class _Activations(torch.autograd.graph.saved_tensors_hooks):
 
     @never_compiled
     def _pack(self, tensor: torch.Tensor) -> _Saved:
-        if (op_number := torch.autograd._get_sequence_nr()) != self._op_number:
+        if (op_number := torch._C._autograd._get_sequence_nr()) != self._op_number:
             self._op_number = op_number
             self._copy_waiting()
         if not _is_plain(tensor, self._pool) or tensor.nbytes < _LEAST_ACTIVATION_BYTES:
