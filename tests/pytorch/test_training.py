@@ -354,3 +354,73 @@ def test_training_follows_a_plan(make_store, folder, micro_batches):
     assert after["steps"] == before["steps"] + 2
     assert after["off_plan_accesses"] == before["off_plan_accesses"]
     assert after["prefetches"] > before["prefetches"]
+
+
+def test_a_new_parameter_that_is_used_before_the_call_gets_its_gradient(make_store):
+    def run(model):
+        model.prompt = nn.Parameter(noise(128))
+        model(noise(2, 128) + model.prompt).sum().backward()
+
+    stored = make_store().offload(mlp(layers=2))
+    assert_same(gradients(stored, run), gradients(mlp(layers=2), run))
+
+
+def test_offloading_between_the_passes_is_refused(make_store):
+    model = mlp(layers=2)
+    loss = model(noise(2, 128)).sum()
+    make_store().offload(model)
+    with pytest.raises(spillway.Unsupported, match="forward pass again"):
+        loss.backward()
+    model(noise(2, 128)).sum().backward()
+    assert all_stored(each.grad for each in model.parameters())
+
+
+def test_a_gradient_penalty(make_store):
+    def run(model):
+        x = noise(100, 64).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+
+    assert_same(gradients(make_store(512 * KIB).offload(mlp(64)), run), gradients(mlp(64), run))
+
+
+class Binary(nn.Tanh):
+    def forward(self, x):
+        x = super().forward(x)
+        x.data = x.data.sign()
+        return x
+
+
+@pytest.mark.parametrize("make", [nn.RReLU, partial(nn.RReLU, inplace=True), Binary])
+def test_an_activation_that_changes_after_it_is_saved(make_store, make):
+    def model():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(128, 128), make(), nn.Linear(128, 128), make())
+
+    def run(model):
+        model(noise(64, 128)).square().sum().backward()
+
+    assert_same(gradients(make_store().offload(model()), run), gradients(model(), run))
+
+
+PARAMETRIZATIONS = {
+    "weight_norm": nn.utils.parametrizations.weight_norm,
+    "spectral_norm": nn.utils.parametrizations.spectral_norm,
+    "orthogonal": nn.utils.parametrizations.orthogonal,
+    "tanh": lambda layer: nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("name", PARAMETRIZATIONS)
+def test_a_parametrization_comes_and_goes(make_store, name):
+    results = []
+    for prepare in (make_store().offload, lambda model: model):
+        model = prepare(mlp(layers=2))
+        model[0].weight = nn.Parameter(model[0].weight)
+        PARAMETRIZATIONS[name](model[2])
+        model(noise(2, 128)).sum().backward()
+        optim.SGD(model.parameters(), lr=0.1).step()
+        nn.utils.parametrize.remove_parametrizations(model[2], "weight")
+        results.append((model(noise(2, 128)), list(model.parameters())))
+    assert_same(*results)
+    assert all_stored(results[0][1])

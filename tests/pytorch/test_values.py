@@ -224,6 +224,12 @@ EDITS = {
     "copy first": lambda w: (w.t().contiguous(), torch.cat([w, w], 1), w.double(), w.zero_()),
     "rows": lambda w: (w[torch.tensor([[-1, 4], [4, 0]])], w.index_select(0, torch.tensor([2]))),
     "like": lambda w: (torch.full_like(w, -0.0), torch.ones_like(w), w.new_zeros(3)),
+    "unsafe": lambda w: (
+        w.unsafe_chunk(2)[1].mul_(2),
+        w.unsafe_split_with_sizes([1, 299])[0].zero_(),
+    ),
+    "scalar first": lambda w: torch._foreach_pow(2.0, [w, w[0]]),
+    "format": lambda w: torch.tensor(float(f"{w[0, 0]:.3f}")),
     "python": lambda w: (torch.tensor(w.tolist()), torch.tensor(w.numpy()), copy.copy(w)),
 }
 
@@ -267,3 +273,29 @@ def test_a_table_larger_than_the_budget(make_store, make):
     assert_same(stored.weight, plain.weight)
     with pytest.raises(IndexError):
         stored(torch.tensor([[20_000]]))
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "parametrized"])
+def test_a_copy_runs_its_own_weights(make_store, kind):
+    outputs = []
+    for prepare in (make_store().offload, lambda model: model):
+        torch.manual_seed(0)
+        normed = nn.utils.parametrizations.weight_norm(nn.Linear(16, 16))
+        model = prepare(nn.LSTM(16, 16) if kind == "recurrent" else nn.Sequential(normed))
+        twins = [copy.deepcopy(model)]
+        if kind == "recurrent":
+            twins.append(pickle.loads(pickle.dumps(model)))
+        nudge(model)
+        outputs.append([twin(noise(2, 16)) for twin in twins])
+    assert_same(*outputs)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_autocast_reaches_the_ops_inside_an_op(make_store, mode):
+    outputs, x = [], noise(30, 16)  # From 26 rows on, cdist multiplies, and must do so in f32.
+    for prepare in (make_store().offload, lambda model: model):
+        w, cube = prepare(nn.ParameterList([noise(16, 16), noise(3, 16, 16)]))
+        with mode(), torch.autocast("cpu"):
+            products = torch.einsum("ab,bc->ac", x, w), torch.tensordot(x, w, 1), x @ w
+            outputs.append((products, nn.functional.bilinear(x, x, cube), torch.cdist(x, w)))
+    assert_same(*outputs)

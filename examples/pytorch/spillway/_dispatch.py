@@ -30,7 +30,10 @@ _BY_NAME: dict[str, Handler] = {
     "aten::copy_": overwrite,
     "aten::zero_": overwrite,
     "aten::fill_.Scalar": overwrite,
+    "aten::set_.source_Tensor": _views.set_to,
     "aten::_unsafe_view": _views.view,
+    "aten::unsafe_split.Tensor": _views.view,
+    "aten::unsafe_split_with_sizes": _views.view,
     "aten::_has_compatible_shallow_copy_type": lambda _, args, __: all(
         isinstance(each, Stored) for each in args
     ),
@@ -47,12 +50,24 @@ def _decompose(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def _is_composite(name: str) -> bool:
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    own = _Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd
-    return has_kernel(name, _Key.CompositeImplicitAutograd) and not any(
-        has_kernel(name, key) for key in own
-    )
+def _has_kernel(name: str, *keys: torch._C.DispatchKey) -> bool:
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+
+
+def _with_autocast(name: str, handler: Handler) -> Handler:
+    """PyTorch turns autocast off for a subclass, but the ops inside einsum and its like need it."""
+    keys = [key for key in (_Key.AutocastCPU, _Key.AutocastCUDA) if not _has_kernel(name, key)]
+
+    def run(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+            excluded = torch._C._dispatch_tls_local_exclude_set()
+        for key in keys:
+            if not excluded.has(key):
+                with torch._C._SetExcludeDispatchKeyGuard(key, False):
+                    return handler(func, args, kwargs)
+        return handler(func, args, kwargs)
+
+    return run
 
 
 def handler_for(func: Op) -> Handler:
@@ -62,8 +77,11 @@ def handler_for(func: Op) -> Handler:
         return _BY_NAME[name]
     if "c10d" in func.namespace:
         return _refuse_collective
-    if _is_composite(name):
-        return _decompose
+    if name == "aten::_trilinear":
+        return _with_autocast("aten::bilinear", compute)
+    own = _Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd
+    if _has_kernel(name, _Key.CompositeImplicitAutograd) and not _has_kernel(name, *own):
+        return _with_autocast(name, _decompose)
     if torch.Tag.inplace_view in func.tags:
         return _views.view_in_place
     if func.is_view:
