@@ -11,9 +11,9 @@ namespace {
 using namespace spillway;
 
 #ifdef DLPACK_MAJOR_VERSION
-using Versioned = DLManagedTensorVersioned;
+using Newest = DLManagedTensorVersioned;
 #else
-using Versioned = DLManagedTensor;
+using Newest = DLManagedTensor;
 #endif
 
 struct Bridge {
@@ -34,7 +34,7 @@ struct Bridge {
 
 template <class Lease>
 const void* exported(Lease lease, bool versioned) {
-  if (versioned) return to_dlpack<Versioned>(std::move(lease)).release();
+  if (versioned) return to_dlpack<Newest>(std::move(lease)).release();
   return to_dlpack(std::move(lease)).release();
 }
 
@@ -42,14 +42,14 @@ const void* exported(Lease lease, bool versioned) {
 
 extern "C" {
 
-bool has_versioned() { return !std::is_same_v<Versioned, DLManagedTensor>; }
+bool has_versioned() { return !std::is_same_v<Newest, DLManagedTensor>; }
 Bridge* open_bridge() { return new Bridge; }
 const char* last_error(Bridge* bridge) { return bridge->error.c_str(); }
 
 /// Stores a copy of a peer's tensor, and returns the address at which it saw that.
 const void* put(Bridge* bridge, const char* name, void* managed, bool versioned) {
   return bridge->attempt([&] {
-    const auto tensor = versioned ? DlpackTensor(static_cast<Versioned*>(managed))
+    const auto tensor = versioned ? DlpackTensor(static_cast<Newest*>(managed))
                                   : DlpackTensor(static_cast<DLManagedTensor*>(managed));
     const ConstTensorView view = tensor.view();
     const auto lease =

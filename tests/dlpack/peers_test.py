@@ -53,6 +53,10 @@ class Peers(unittest.TestCase):
         rename(capsule, USED)
         return put(self.bridge, name, pointer, VERSIONED)
 
+    def assert_shared_if_versioned(self, address, name):
+        """The other kind cannot say that it is read-only, so it gets a copy of a read lease."""
+        self.assertEqual(address == address_of(self.bridge, name), VERSIONED)
+
     def test_numpy_arrays_pass_both_ways_in_place(self):
         for code in "f2", "f4", "f8", "c8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?":
             whole = numpy.arange(30).reshape(5, 2, 3).astype(code)
@@ -60,7 +64,7 @@ class Peers(unittest.TestCase):
                 name = f"{code} {array.shape}".encode()
                 self.assertEqual(self.put(name, array), array.ctypes.data)
                 back = numpy.from_dlpack(Lent(self.bridge, name, False))
-                self.assertEqual(back.ctypes.data, address_of(self.bridge, name))
+                self.assert_shared_if_versioned(back.ctypes.data, name)
                 numpy.testing.assert_array_equal(back, array, strict=True)
                 self.assertFalse(back.flags.writeable)
 
@@ -88,7 +92,7 @@ class Peers(unittest.TestCase):
             self.assertEqual(self.put(name, tensor), tensor.data_ptr())
             torch.from_dlpack(Lent(self.bridge, name, True))[1] = 8
             back = torch.from_dlpack(Lent(self.bridge, name, False))
-            self.assertEqual(back.data_ptr(), address_of(self.bridge, name))
+            self.assert_shared_if_versioned(back.data_ptr(), name)
             self.assertEqual((back.dtype, back.float().tolist()), (dtype, [[0, 1, 2], [8, 8, 8]]))
 
 

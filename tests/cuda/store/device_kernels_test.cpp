@@ -27,7 +27,9 @@ struct Layers {
                     {.tile_rows = tile_rows});
     }
   }
-  ~Layers() { store.accelerator().synchronize(); }
+  ~Layers() {
+    error_of([&] { store.accelerator().synchronize(); });
+  }  // NOLINT(*-exception-escape)
 
   void passes(int terms) {
     for (const TensorId id : ids) {

@@ -9,6 +9,8 @@
 #include <spillway/checkpoint/detail/part_list.hpp>
 #include <spillway/checkpoint/detail/safetensors_header.hpp>
 #include <spillway/io/detail/file_writer.hpp>
+#include <spillway/shard/detail/copy_box.hpp>
+#include <spillway/shard/detail/runs.hpp>
 
 namespace spillway::detail {
 

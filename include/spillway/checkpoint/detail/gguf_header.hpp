@@ -212,8 +212,9 @@ class HeaderReader {
 
   /// Makes offsets count from the start of the file.
   void place(std::vector<GgufEntry>& tensors, std::uint64_t alignment) const {
-    std::stable_sort(tensors.begin(), tensors.end(),
-                     [](const GgufEntry& a, const GgufEntry& b) { return a.offset < b.offset; });
+    std::sort(tensors.begin(), tensors.end(), [](const GgufEntry& a, const GgufEntry& b) {
+      return std::tie(a.offset, a.name) < std::tie(b.offset, b.name);
+    });
     const std::uint64_t start = std::min(round_up(at_, alignment), file_.size());
     const std::uint64_t room = file_.size() - start;
     std::uint64_t end = 0;

@@ -13,6 +13,7 @@
 #include <optional>
 #include <vector>
 
+#include <spillway/core/detail/checksum.hpp>
 #include <spillway/io/detail/cached_pages.hpp>
 #include <spillway/io/detail/transfer_queue.hpp>
 #include <spillway/store/detail/host/file_facts.hpp>

@@ -70,10 +70,10 @@ struct Tensor {
     std::uint64_t offset;
     std::uint64_t bytes;
 
-    friend auto operator<=>(const Key&, const Key&) = default;
-    friend bool operator==(const Key& a, const Key& b) {  // nvcc does not derive this one.
-      return a.group == b.group && a.offset == b.offset && a.bytes == b.bytes;
+    friend bool operator<(const Key& a, const Key& b) {
+      return std::tie(a.group, a.offset, a.bytes) < std::tie(b.group, b.offset, b.bytes);
     }
+    friend bool operator==(const Key&, const Key&) = default;
   };
   static constexpr int groups_per_side = 64;
   static Key place_of(Side side, Extent range) {
