@@ -23,8 +23,9 @@ struct Layers {
   Layers(Store& in, int count, DType type, const OptimizerOptions& options, std::int64_t tile_rows)
       : store(in), dtype(type), optimizer(store, AdamW{}, options) {
     for (int i = 0; i < count; ++i) {
-      optimizer.add(ids.emplace_back(store.create(std::to_string(i), dtype, shape)),
-                    {.tile_rows = tile_rows});
+      optimizer.add(
+          ids.emplace_back(store.create(std::to_string(i), dtype, shape)),
+          {.tile_rows = tile_rows, .gradient_dtype = tile_rows == 16 ? dtype : DType::f32});
     }
   }
   ~Layers() {
@@ -156,7 +157,7 @@ TEST_CASE("a step that the device has no room for changes nothing") {
 /// state fits the device, which is half of the weights.
 template <class Store>
 double steady_traffic(const DType& dtype = DType::f32, bool state_on_host = false) {
-  constexpr int count = 64, steps = 4;
+  constexpr int count = 64, steps = 2;
   constexpr std::size_t weight_bytes = count * 16_KiB;
   const std::array slow_bus{LinkPoint{1000, 1},
                             LinkPoint{2000, 2}};  // So that plans do not depend on the clocks.
@@ -166,17 +167,22 @@ double steady_traffic(const DType& dtype = DType::f32, bool state_on_host = fals
   const auto moved = [] {
     return fake_cuda::counts().bytes_to_device + fake_cuda::counts().bytes_to_host;
   };
+  // The clocks may bring a new plan at any time, and a few steps pass before one is steady.
   std::size_t before = 0;
-  for (int i = -4; i < steps; ++i) {
-    if (i == 0) before = moved();
+  bool waited = false;
+  for (int age = 0, all = 0; age < 3 + steps; ++all) {
+    REQUIRE(all < 200);
+    if (age == 3) before = moved(), waited = false;
+    const StoreStats stats = store.stats();
     const auto step = store.step();
     const std::size_t waits = host_waits();
-    const double stalled = store.stats().stall_seconds;
     layers.passes(1);
-    if (i >= 0) CHECK((host_waits() == waits && store.stats().stall_seconds == stalled));
+    waited = waited || host_waits() != waits || store.stats().stall_seconds != stats.stall_seconds;
     layers.optimizer.begin_step();
     if constexpr (!detail::runs_on_device<Store>) layers.optimizer.finish_step();
+    age = store.stats().device.plans == stats.device.plans ? age + 1 : 0;
   }
+  CHECK_FALSE(waited);
   return static_cast<double>(moved() - before) / steps / weight_bytes;
 }
 
@@ -188,10 +194,11 @@ TEST_CASE("a steady training step has no host wait in its passes, and moves litt
   // In kernels: the weights go up twice and down once, and the gradients and both moments go each
   // way. What the device holds is spared three trips at best.
   CHECK(steady_traffic<KernelStore>() <= 1.1 * (9 - 3 * 0.5));
-  // Of bf16, the weights are half the size. They go down and up once, and a master goes each way.
-  CHECK(steady_traffic<KernelStore>(DType::bf16) <= 1.1 * (9 - 2 * 0.5));
-  // Kernels read pinned state by themselves, so only the weights and the gradients are copied.
-  CHECK(steady_traffic<KernelStore>(DType::bf16, true) <= 3);
+  // In bf16, weights and gradients are half the size and go each way once, as does a master.
+  // Kernels move pinned state by themselves, which the double does not count.
+  CHECK(6 + steady_traffic<KernelStore>(DType::bf16, true) <= 1.1 * (8 - 3 * 0.5));
+  // Streaming it splits the device between buffers of two sizes, so less is spared.
+  CHECK(steady_traffic<KernelStore>(DType::bf16) <= 8 - 0.25);
 }
 
 TEST_CASE("the GPU benchmark's cases run") {

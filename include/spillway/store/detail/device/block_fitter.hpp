@@ -6,9 +6,10 @@
 
 namespace spillway::detail {
 
-/// A scheduler for memory that is recycled by size. It lowers the budget until the most blocks that
-/// a plan holds of each size all fit together, so that a step needs no allocation. Those counts go
-/// to `quotas`. Where no plan is like that, it gives the plan for the whole budget, and no quotas.
+/// A scheduler for memory that is recycled by size. It seeks the largest budget at which the most
+/// blocks that a plan holds of each size all fit together, so that a step needs no allocation.
+/// Those counts go to `quotas`. Where no plan is like that, it gives the plan for the whole budget,
+/// and no quotas.
 template <class Scheduler>
 struct BlockFitter {
   Scheduler& scheduler;
@@ -18,25 +19,36 @@ struct BlockFitter {
   Plan plan(Trace trace, std::uint64_t budget_bytes) {
     std::uint64_t other_bytes = 0;
     for (const TraceOp& op : trace.ops) other_bytes = std::max(other_bytes, op.peak_bytes);
-    Plan roomiest;
+    Plan best;
+    quotas.clear();
     std::uint64_t allowed = budget_bytes;
+    std::uint64_t too_much = budget_bytes;
+    std::uint64_t enough = 0;  // The most that has fitted.
     for (int attempt = 0; attempt < attempts; ++attempt) {
       Plan candidate = scheduler.plan(trace, allowed);
-      quotas = peak_counts(trace, candidate);
+      BlockCounts counts = peak_counts(trace, candidate);
       std::uint64_t needed = other_bytes;
-      for (const auto& [bytes, count] : quotas) needed += shapes.bytes_for(bytes, count);
+      for (const auto& [bytes, count] : counts) needed += shapes.bytes_for(bytes, count);
       if (shapes.counts_pages()) needed = round_up(needed, device_page_bytes);
-      if (needed <= budget_bytes) return candidate;
-      const bool kept_more = keep_sole_users(trace, candidate, budget_bytes);
-      if (attempt == 0) roomiest = std::move(candidate);
+      const bool fits = needed <= budget_bytes;
+      const bool kept_more =
+          !fits && enough == 0 && keep_sole_users(trace, candidate, budget_bytes);
+      (fits ? enough : too_much) = allowed;
+      if (fits) quotas = std::move(counts);
+      if (fits || attempt == 0) best = std::move(candidate);
+      if (enough != 0) {
+        if (too_much - enough <= budget_bytes / 32) break;
+        allowed = enough + (too_much - enough) / 2;
+        continue;
+      }
       const std::uint64_t least = least_budget(trace);
       if (least > budget_bytes || (allowed <= least && !kept_more)) break;
-      const std::uint64_t cut =
-          kept_more ? 0 : std::max(needed - budget_bytes, budget_bytes >> (attempts - attempt));
-      allowed = std::max(least, allowed - std::min(cut, allowed));
+      const double excess = 1 - static_cast<double>(budget_bytes) / static_cast<double>(needed);
+      const auto cut = std::max(static_cast<std::uint64_t>(excess * static_cast<double>(allowed)),
+                                budget_bytes >> (attempts - attempt - 1));
+      allowed = std::max(least, allowed - std::min(kept_more ? 0 : cut, allowed));
     }
-    quotas.clear();
-    return roomiest;
+    return best;
   }
 
  private:
