@@ -21,6 +21,8 @@
 
 namespace spillway::detail {
 
+enum class Urgency { demand, background };
+
 using Clock = std::chrono::steady_clock;
 
 /// An aligned window of a file. The bytes wanted are `data`, `skip` bytes into the window.

@@ -12,8 +12,6 @@
 
 namespace spillway::detail {
 
-enum class Urgency { demand, background };
-
 /// Where callers and the I/O thread meet. It decides what goes to the drive next: demand, then
 /// staged writes, then the background, each in order and merged with its neighbours in the file.
 class TransferQueue {
