@@ -7,6 +7,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -63,8 +64,12 @@ def memory_cgroup(limit):
         else:
             yield group
     finally:
-        with contextlib.suppress(OSError):
-            group.rmdir()
+        for _ in range(100):  # Its last processes may still be ending.
+            with contextlib.suppress(OSError):
+                group.rmdir()
+            if not group.exists():
+                break
+            time.sleep(0.02)
 
 
 def interleaved_medians(contenders, rounds):

@@ -4,10 +4,13 @@ import contextlib
 import json
 import os
 import subprocess
-import time
+import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "bench"))
+from harness import memory_cgroup
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build/llama"
@@ -94,28 +97,8 @@ def drop_from_page_cache(path):
 @contextlib.contextmanager
 def memory_limit(limit):
     """Yields the words that run a command in a new child cgroup, or None if none can be made."""
-    lines = Path("/proc/self/cgroup").read_text().splitlines()
-    groups = dict(line.split(":", 2)[1:] for line in lines)
-    if "memory" in groups:
-        group, knob = Path(f"/sys/fs/cgroup/memory{groups['memory']}"), "memory.limit_in_bytes"
-    else:
-        group, knob = Path(f"/sys/fs/cgroup{groups.get('', '/')}"), "memory.max"
-    group /= f"spillway-llama-{os.getpid()}"
-    try:
-        try:
-            group.mkdir()
-            (group / knob).write_text(str(limit))
-        except OSError:
-            yield None
-        else:
-            yield ["sh", "-c", 'echo 0 >"$0" && exec "$@"', group / "cgroup.procs"]
-    finally:
-        for _ in range(100):
-            with contextlib.suppress(OSError):
-                group.rmdir()
-            if not group.exists():
-                break
-            time.sleep(0.02)
+    with memory_cgroup(limit) as group:
+        yield group and ["sh", "-c", 'echo 0 >"$0" && exec "$@"', group / "cgroup.procs"]
 
 
 @contextlib.contextmanager
