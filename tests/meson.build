@@ -108,7 +108,14 @@ wrapped += ' mkdir unlink rmdir flock io_uring_queue_init sysconf'
 double_deps = [
   declare_dependency(
     link_args: '-Wl,--wrap=' + ',--wrap='.join(wrapped.split()),
-    link_whole: static_library('system-calls', 'support/system_calls.cpp', include_directories: '.', dependencies: spillway_dep),
+    link_whole: static_library(
+      'system-calls',
+      'support/system_calls.cpp',
+      # ThreadSanitizer makes some of these calls itself, before it has started.
+      cpp_args: threads_only ? ['-fno-sanitize=thread'] : [],
+      include_directories: '.',
+      dependencies: spillway_dep,
+    ),
   ),
 ]
 system_calls_dep = double_deps[0]
