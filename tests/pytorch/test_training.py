@@ -391,7 +391,15 @@ class Binary(nn.Tanh):
         return x
 
 
-@pytest.mark.parametrize("make", [nn.RReLU, partial(nn.RReLU, inplace=True), Binary])
+class Clamped(nn.Tanh):
+    def forward(self, x):
+        x = super().forward(x)
+        other = x.exp().sin()
+        x.data.clamp_(-0.1, 0.1)
+        return x + other
+
+
+@pytest.mark.parametrize("make", [nn.RReLU, partial(nn.RReLU, inplace=True), Binary, Clamped])
 def test_an_activation_that_changes_after_it_is_saved(make_store, make):
     def model():
         torch.manual_seed(0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from typing import Any
 
 import torch
@@ -123,10 +122,10 @@ class _Saved:
 
     __slots__ = "place", "tensor", "version"
 
-    def __init__(self, tensor: torch.Tensor, place: Place | None = None) -> None:
-        self.place = place
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.place: Place | None = None
         # Without detach, an output would keep its own graph alive.
-        self.tensor = None if place else tensor if isinstance(tensor, Stored) else tensor.detach()
+        self.tensor: torch.Tensor | None = tensor if isinstance(tensor, Stored) else tensor.detach()
         self.version = tensor._version
 
     @never_compiled
@@ -152,10 +151,12 @@ class _Saved:
 
 
 class _Activations(torch.autograd.graph.saved_tensors_hooks):
+    """Copies memory only once nothing else holds it. Until then a copy would free nothing, and
+    would miss the edits that PyTorch does not count: those through .data, and rrelu's noise."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._copies: dict[Any, tuple[list[weakref.ref[Any]], Place]] = {}
-        self._waiting: list[tuple[_Saved, torch.Tensor]] = []
+        self._waiting: dict[int, list[_Saved]] = {}  # By storage.
         self._op_number = -1
         super().__init__(self._pack, _Saved.unpack)
 
@@ -163,50 +164,52 @@ class _Activations(torch.autograd.graph.saved_tensors_hooks):
         super().__exit__(*error)
         try:
             if error[0] is None:
-                self._copy_waiting()
+                self._copy_waiting(even_held=True)
         finally:
-            self._copies.clear()
+            self._waiting.clear()
             del self.pack_hook  # It refers to this object.
 
     @never_compiled
-    def _copy_waiting(self) -> None:
-        while self._waiting:
-            saved, tensor = self._waiting.pop(0)
-            if tensor._version == saved.version:
-                saved.place, saved.tensor = self._copy(tensor), None
+    def _copy_waiting(self, even_held: bool = False) -> None:
+        for storage, savers in list(self._waiting.items()):
+            # Its Python object holds it too.
+            if even_held or torch._C._storage_Use_Count(storage) <= len(savers) + 1:
+                self._copy(self._waiting.pop(storage))
 
     @never_compiled
     def _pack(self, tensor: torch.Tensor) -> _Saved:
         if (op_number := torch._C._autograd._get_sequence_nr()) != self._op_number:
             self._op_number = op_number
             self._copy_waiting()
+        saved = _Saved(tensor)
         if not _is_plain(tensor, self._pool) or tensor.nbytes < _LEAST_ACTIVATION_BYTES:
-            return _Saved(tensor)
+            return saved
         if isinstance(tensor._base, torch.nn.Parameter) or tensor.is_conj() or tensor.is_neg():
-            return _Saved(tensor)
-        if tensor.requires_grad:
-            return _Saved(tensor, self._copy(tensor))
-        # An op saves its inputs before it runs, and may then fill one, as rrelu does its noise.
-        self._waiting.append((saved := _Saved(tensor), tensor))
+            return saved
+        self._waiting.setdefault(tensor.untyped_storage()._cdata, []).append(saved)
         return saved
 
-    def _copy(self, tensor: torch.Tensor) -> Place:
+    def _copy(self, savers: list[_Saved]) -> None:
+        """Several ops often save the same memory, transposed or in slices."""
         pool = self._pool
-        base = tensor if tensor._base is None else tensor._base
-        owners = base, tensor.untyped_storage()  # Assigning to .data changes only the second.
-        # Several ops often save the same memory, transposed or in slices.
-        first = int(tensor.storage_offset())
-        span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))
-        if 2 * span > (elements := tensor.untyped_storage().nbytes() // tensor.itemsize):
-            first, span = 0, elements
-        key = *map(id, owners), tensor._version, tensor.dtype, first, span
-        if key not in self._copies or any(owner() is None for owner in self._copies[key][0]):
-            pool.steps.local.saved_tensors += 1
-            name = f"activation {pool.steps.local.saved_tensors}"
-            memory = tensor.detach().as_strided((span,), (1,), first)
-            self._copies[key] = [weakref.ref(each) for each in owners], put(pool, name, memory)
-        offset = int(tensor.storage_offset()) - first
-        return self._copies[key][1].like(tensor.shape, tensor.stride(), offset)
+        copies: dict[tuple[torch.dtype, int, int], Place] = {}
+        for saved in savers:
+            tensor = saved.tensor
+            if tensor is None or tensor._version != saved.version:
+                continue
+            first = int(tensor.storage_offset())
+            span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride()))
+            if 2 * span > (elements := tensor.untyped_storage().nbytes() // tensor.itemsize):
+                first, span = 0, elements
+            if (key := (tensor.dtype, first, span)) not in copies:
+                pool.steps.local.saved_tensors += 1
+                name = f"activation {pool.steps.local.saved_tensors}"
+                copies[key] = put(pool, name, tensor.as_strided((span,), (1,), first))
+            offset = int(tensor.storage_offset()) - first
+            saved.place, saved.tensor = (
+                copies[key].like(tensor.shape, tensor.stride(), offset),
+                None,
+            )
 
 
 def saving_activations(pool: Pool) -> contextlib.AbstractContextManager[None]:
