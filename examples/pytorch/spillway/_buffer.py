@@ -76,7 +76,7 @@ class Buffer:
             if extents is not None and extents.are_current():
                 self.attach(extents)
 
-    def settle(self) -> None:
+    def settle(self, record: bool = False) -> None:
         """Gives it bytes of its own in the store."""
         with self.pool.lock, torch._C.DisableTorchFunction():
             if self.bytes is not None:
@@ -84,7 +84,7 @@ class Buffer:
             made = Buffer(self.pool, self.name, self.nbytes, self.rows).create()
             if self.recipe is not None:
                 for tile in made.flat(self.recipe.dtype).tiles():
-                    self.recipe.fill(tile.lease(OVERWRITE, False), tile.offset)
+                    self.recipe.fill(tile.lease(OVERWRITE, record), tile.offset, record)
             elif self.borrowed is not None:
                 whole = made.flat(torch.float32 if self.nbytes % 4 == 0 else torch.uint8)
                 whole.write(whole.view_of(self.borrowed), False)

@@ -75,6 +75,18 @@ def _run_tile(
         leases.clear()
 
 
+@functools.cache
+def _with_out(func: Op) -> Op | None:
+    """The same op, with `out=` in place of its one result."""
+
+    def inputs(op: Op) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in op._schema.arguments]
+
+    packet = func.overloadpacket
+    twins = (getattr(packet, name) for name in packet.overloads())
+    return next((op for op in twins if inputs(op) == [*inputs(func), ("out", "Tensor")]), None)
+
+
 def _by_tiles(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> Any:
     catch_up(args)
     pool = model.buffer.pool
@@ -82,23 +94,29 @@ def _by_tiles(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> Any:
     for buffer in modes:
         buffer.prepare_write()
     chunked = not pool.on_cuda and not func.name().startswith("aten::_fused_")
-    results: list[torch.Tensor] = []
-    form: Any = None
-    for begin, end in cuts(model.numel, pool.tile_elements, chunked):
+    tiles = cuts(model.numel, pool.tile_elements, chunked)
+    if func._schema.is_mutable:
+        for tile in tiles:
+            _run_tile(func, args, kwargs, modes, *tile)
+        written = written_by(func, args, kwargs, torch.Tensor) if func._schema.returns else [None]
+        return written[0] if len(written) == 1 else tuple(written)
+
+    empty = _run_tile(func, args, kwargs, modes, 0, 0)  # It tells the results' types.
+    form = mapped(lambda out: _result_like(func, model, out.dtype), empty, torch.Tensor)
+    results = tensors_in([form], torch.Tensor)
+    if (with_out := _with_out(func)) is not None:  # No tile then passes through the heap.
+        modes = {each._place.buffer: OVERWRITE for each in tensors_in(results)}
+        for tile in tiles:
+            _run_tile(with_out, args, {**kwargs, "out": form}, modes, *tile)
+        return form
+    for begin, end in tiles:
         outs = _run_tile(func, args, kwargs, modes, begin, end)
-        if outs is not None:
-            pool.heap.note_temporary((end - begin) * model.dtype.itemsize)
-        if begin == 0:
-            form = mapped(lambda out: _result_like(func, model, out.dtype), outs, torch.Tensor)
-            results = tensors_in([form], torch.Tensor)
+        pool.heap.note_temporary((end - begin) * model.dtype.itemsize)
         for result, out in zip(results, tensors_in([outs], torch.Tensor)):
             if isinstance(result, Stored):
                 result._place.elements(begin, end).lease(OVERWRITE).copy_(out)
             else:
                 result.as_strided((end - begin,), (1,), begin).copy_(out)
-    if func._schema.is_mutable and func._schema.returns:
-        written = written_by(func, args, kwargs, torch.Tensor)
-        return written[0] if len(written) == 1 else tuple(written)
     return form
 
 

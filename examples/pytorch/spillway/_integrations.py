@@ -12,7 +12,7 @@ import torch
 import wrapt
 from torch.optim import optimizer
 
-from . import _modules, _saving, _training
+from . import _modules, _optimizers, _saving
 from ._errors import Unsupported
 from ._loading import in_place, is_loading
 from ._replace import replace
@@ -75,8 +75,8 @@ def install() -> None:
     let_parameters_take_stored_data()
     torch.nn.modules.module.register_module_parameter_registration_hook(_modules.note_registration)
     torch.nn.modules.module.register_module_module_registration_hook(_modules.note_registration)
-    optimizer.register_optimizer_step_pre_hook(_training.before_optimizer)
-    optimizer.register_optimizer_step_post_hook(_training.after_optimizer)
+    optimizer.register_optimizer_step_pre_hook(_optimizers.before_optimizer)
+    optimizer.register_optimizer_step_post_hook(_optimizers.after_optimizer)
     _save_safetensors_by_tiles()
     wrapt.wrap_function_wrapper(torch.serialization, "_open_zipfile_writer", _open_archive)
     replicas = torch.nn.parallel.DistributedDataParallel

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import traceback
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch
 from torch import nn
 
 from ._tensor import Stored, never_compiled
-from ._training import with_gradient_stored
 
 _linear = nn.functional.linear
 
@@ -42,8 +40,6 @@ class LinearWeight(Stored):
                     except BaseException as error:
                         traceback.clear_frames(error.__traceback__)
                         raise
-        if func is _linear and len(args) == 3 and getattr(args[1], "_is_tied", False):
-            args = args[0], with_gradient_stored(args[1]), args[2]
         if not all(each is torch.Tensor or issubclass(each, Stored) for each in types):
             return NotImplemented
         return torch._C._disabled_torch_function_impl(func, types, args, kwargs or {})
@@ -55,9 +51,7 @@ def mark_linear_weights(root: nn.Module) -> None:
     spared = {
         id(p) for each in root.modules() if isinstance(each, fused) for p in each.parameters()
     }
-    uses = collections.Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
     for module in root.modules():
         weight = module._parameters.get("weight")
         if isinstance(module, nn.Linear) and isinstance(weight, Stored):
             weight.__class__ = Stored if id(weight) in spared else LinearWeight
-            vars(weight)["_is_tied"] = uses[id(weight)] > 1

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._activations import saving_activations
 from ._buffer import Place, borrow
 from ._errors import Unsupported
+from ._gradients import store_gradients_of
 from ._linear import mark_linear_weights
 from ._pool import Pool
 from ._steps import in_backward
 from ._tensor import Stored, become, in_graph, never_compiled, wrap
-from ._training import saving_activations, store_gradients_of
 
 _serials = itertools.count(1)
 _models: weakref.WeakSet[_Model] = weakref.WeakSet()

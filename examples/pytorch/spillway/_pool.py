@@ -71,6 +71,16 @@ class Pool:
     def stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.device.index) if self.on_cuda else 0
 
+    def can_take(self, tensor: torch.Tensor) -> bool:
+        """Whether it is a plain tensor that `put` can copy."""
+        return (
+            type(tensor) is torch.Tensor
+            and tensor.layout == torch.strided
+            and tensor.device == self.device
+            and not (tensor.is_nested or tensor.is_quantized)
+            and torch._C._has_storage(tensor)
+        )
+
     def keep_resident(self, buffer: Buffer) -> None:
         """For a large weight that changes among many small ones, which scatter the free memory.
         Finding it room in one piece would cost page faults in every step."""

@@ -5,6 +5,8 @@ Loaders and savers make them of every weight, and autocast keeps them for the ba
 
 from __future__ import annotations
 
+import abc
+import bisect
 import math
 import weakref
 from collections.abc import Sequence
@@ -17,7 +19,40 @@ from ._files import Extents
 _MOST_EXTENTS = 1 << 16
 
 
-class Recipe:
+class Recipe(abc.ABC):
+    dtype: torch.dtype
+    original: Place | None = None  # If it only copies those bytes.
+
+    @abc.abstractmethod
+    def fill(self, out: torch.Tensor, first: int, record: bool = False) -> None:
+        """Writes its elements from `first` on."""
+
+    def cast_from(self) -> Place | None:
+        """The place whose elements it has, in the same order."""
+        return None
+
+    def extents(self) -> Extents | None:
+        """Where its bytes lie, if it only rearranges those of files."""
+        return None
+
+
+class RowsAmongZeros(Recipe):
+    """A table in which only the ascending `rows` have `values`."""
+
+    def __init__(self, rows: list[int], values: torch.Tensor) -> None:
+        self.rows, self.values, self.dtype = rows, values, values.dtype
+
+    def fill(self, out: torch.Tensor, first: int, record: bool = False) -> None:
+        width = self.values.shape[1]
+        begin = bisect.bisect_left(self.rows, first // width)
+        end = bisect.bisect_right(self.rows, (first + len(out) - 1) // width)
+        starts = torch.tensor(self.rows[begin:end], dtype=torch.int64, device=out.device) * width
+        places = (starts - first)[:, None] + torch.arange(width, device=out.device)
+        inside = (places >= 0) & (places < len(out))
+        out.zero_()[places[inside]] = self.values[begin:end][inside]
+
+
+class Joined(Recipe):
     """The contiguous concatenation of `parts` along `dim`, as `dtype`."""
 
     def __init__(self, parts: Sequence[Place], dim: int, dtype: torch.dtype) -> None:
@@ -28,11 +63,10 @@ class Recipe:
         is_copy = len(parts) == 1 and first.dtype == dtype and first.is_contiguous()
         self.original = first if is_copy else None
 
-    def is_cast_to(self, dtype: torch.dtype) -> bool:
-        return len(self.parts) == 1 and self.parts[0].stride == (1,) and self.dtype == dtype
+    def cast_from(self) -> Place | None:
+        return self.parts[0] if len(self.parts) == 1 and self.parts[0].stride == (1,) else None
 
     def fill(self, out: torch.Tensor, first: int, record: bool = False) -> None:
-        """Writes its elements from `first` on."""
         row = math.prod(self.shape[1:])
         count = min(out.numel(), math.prod(self.shape) - first)
         if not count:
@@ -55,7 +89,6 @@ class Recipe:
             out[:count] = flat.narrow(0, first - begin * row, count)
 
     def extents(self) -> Extents | None:
-        """Where its bytes lie, if it only rearranges those of files."""
         runs = math.prod(self.shape[: self.dim])
         if not 0 < runs * len(self.parts) <= _MOST_EXTENTS:
             return None
@@ -75,7 +108,7 @@ class Recipe:
         )
 
 
-def _deferred(recipe: Recipe, shape: Sequence[int], stride: Sequence[int]) -> Place:
+def _deferred(recipe: Joined, shape: Sequence[int], stride: Sequence[int]) -> Place:
     first = recipe.parts[0].buffer
     place = allocate(first.pool, first.name, recipe.dtype, shape, stride)
     place.buffer.recipe = recipe
@@ -98,9 +131,9 @@ def copy_of(source: Place, dtype: torch.dtype, stride: Sequence[int]) -> Place:
         )
         shape, strides = zip(*((source.shape[dim], source.stride[dim]) for dim in reversed(order)))
         part = source.like(shape, strides, source.offset)
-    return _deferred(Recipe([part], 0, dtype), source.shape, stride)
+    return _deferred(Joined([part], 0, dtype), source.shape, stride)
 
 
 def joined(parts: Sequence[Place], dim: int) -> Place:
-    recipe = Recipe(parts, dim, parts[0].dtype)
+    recipe = Joined(parts, dim, parts[0].dtype)
     return _deferred(recipe, recipe.shape, contiguous_strides(recipe.shape))

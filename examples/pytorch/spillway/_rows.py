@@ -20,13 +20,13 @@ def _fill_with_rows(table: Place, rows: list[int], out: torch.Tensor) -> None:
     buffer, row = table.buffer, out[0].numel()
     buffer.catch_up()
     recipe = buffer.recipe
+    source = recipe.cast_from() if recipe is not None and recipe.dtype == table.dtype else None
     aligned = table.is_whole() and table.offset == 0 and table.shape[0] == buffer.rows
     if buffer.bytes is not None and aligned and out[0].nbytes < _CACHED_ROW_BYTES:
         to = torch._C._to_dlpack(out.view(len(rows), row).view(torch.uint8))
         buffer.bytes.gather_rows(rows, to, buffer.pool.stream())
-    elif recipe is not None and aligned and recipe.is_cast_to(table.dtype):
-        source = recipe.parts[0].like(table.shape, table.stride, recipe.parts[0].offset)
-        out.copy_(_gather(source, rows))
+    elif source is not None and aligned:
+        out.copy_(_gather(source.like(table.shape, table.stride, source.offset), rows))
     else:
         parts = [table.narrow(0, each, each + 1) for each in rows]
         for part in parts:

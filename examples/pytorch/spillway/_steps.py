@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -33,6 +34,7 @@ class _Thread(threading.local):
     accumulates = False  # An optimizer ends its steps, and not the next call.
     idle_calls = 0
     saved_tensors = 0
+    copy_earlier: weakref.WeakMethod[Callable[[], None]] | None = None  # The last call's activations.
 
 
 class Steps:

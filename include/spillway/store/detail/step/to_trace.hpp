@@ -73,9 +73,14 @@ void fill_trace(Trace& trace, const Recording& step, std::size_t set_aside_bytes
     next_op[tensor] = end;
   }
 
+  // A range that is only read gets its contents through another, so it must be fetched regardless.
+  std::vector<bool> written(trace.tensors.size());
+  for (std::size_t i = 0; i < accesses.size(); ++i) {
+    if (accesses[i].mode != Mode::read) written[numbers.of_access[i]] = true;
+  }
   for (const Recording::Discard& discard : step.discards) {
     const auto found = numbers.of_key.find(discard.key);
-    if (found == numbers.of_key.end()) continue;
+    if (found == numbers.of_key.end() || !written[found->second]) continue;
     trace.ops[std::min<std::size_t>(discard.op, step.ops.size() - 1)].discards.push_back(
         found->second);
   }
