@@ -236,6 +236,18 @@ TEST_CASE("slack is taken from what is kept, and goes to the transfers") {
   CHECK(slack.peak_bytes() > budget_bytes - trace.slack_bytes / 2);
 }
 
+TEST_CASE("slack on top of a budget does not let writes crowd out the prefetches") {
+  for (const std::uint32_t layers : {6U, 12U}) {
+    for (const std::uint64_t share : {4U, 6U, 8U}) {
+      Trace trace = test::training_trace(layers, 2e-3);
+      const std::uint64_t budget_bytes = test::total_bytes(trace) / share + 8_MiB;
+      const double tight = PrefetchScheduler<>().step_seconds(trace, budget_bytes);
+      trace.slack_bytes = 64_KiB;
+      CHECK(PrefetchScheduler<>().step_seconds(trace, budget_bytes + 64_KiB) <= 1.03 * tight);
+    }
+  }
+}
+
 TEST_CASE("training keeps the optimizer's state, and spills activations behind the compute") {
   const Trace trace = test::training_trace(20, 3e-3);
   const double compute = test::compute_seconds(trace);

@@ -98,6 +98,21 @@ TEST_CASE("a plan's first step joins the room for transfers, and later ones rema
   }
 }
 
+TEST_CASE("plans fetch the rows of a tensor that is written whole, though it was discarded") {
+  const TempDir dir;
+  TensorStore<> store({.budget = 1_MiB, .swap_dirs = {dir.path()}});
+  const TensorId gradient = store.create("gradient", DType::u8, {2, 8192});
+  {
+    const auto step = store.step();
+    std::ranges::fill(store.overwrite(gradient).bytes(), std::byte{1});
+    CHECK(store.read(store.rows(gradient, 0, 1)).bytes().back() == std::byte{1});
+    store.discard(gradient);
+  }
+  const Trace trace = store.trace();
+  REQUIRE(trace.ops.size() == 2);
+  CHECK(trace.ops[1].discards == trace.ops[0].overwrites);
+}
+
 TEST_CASE("every strategy gives the right data") {
   CHECK(Loop(Strategy::demand).run(3).demand_fetches >= 39);
   CHECK(Loop(Strategy::deepcompile).run(3).prefetches > 0);

@@ -76,10 +76,14 @@ class JointSearch {
     keep_what_is_spare();
     if (roomy.room_bytes.values() == problem_.room_bytes.values())
       return to_plan(problem_, best_.schedule, true);
-    Schedule schedule =
-        make_schedule(roomy, std::move(best_.schedule.kept), {.share = best_.behind.share});
-    fuse_fetches(roomy, roomy.op_seconds, model_, best_.fusion, schedule);
-    return to_plan(roomy, schedule, true);
+    // Writes may use the extra room too, unless only their limits keep them from taking all of it.
+    const Trial loose = timed(roomy, roomy.op_seconds, best_.schedule.kept, best_.fusion,
+                              {.share = best_.behind.share});
+    if (best_.behind.limits.empty()) return to_plan(roomy, loose.schedule, true);
+    const Trial tight =
+        timed(roomy, roomy.op_seconds, best_.schedule.kept, best_.fusion, best_.behind);
+    return to_plan(roomy, (tight.seconds() * rounding < loose.seconds() ? tight : loose).schedule,
+                   true);
   }
 
  private:
@@ -132,11 +136,17 @@ class JointSearch {
                                  *true_seconds_ * rounding;
   }
 
+  Trial timed(const GapProblem& problem, const PerOp<double>& op_seconds, GapSet kept,
+              FusionGoal fusion, WriteBehind behind) const {
+    Trial trial{make_schedule(problem, std::move(kept), behind), fusion, std::move(behind)};
+    fuse_fetches(problem, op_seconds, model_, fusion, trial.schedule);
+    trial.timing = time_jobs(op_seconds, link_jobs(problem, trial.schedule, model_));
+    return trial;
+  }
+
   Trial attempt(GapSet kept, FusionGoal fusion, WriteBehind behind) {
     --trials_left_;
-    Trial trial{make_schedule(problem_, std::move(kept), behind), fusion, std::move(behind)};
-    fuse_fetches(problem_, op_seconds_, model_, fusion, trial.schedule);
-    trial.timing = time_jobs(op_seconds_, link_jobs(problem_, trial.schedule, model_));
+    Trial trial = timed(problem_, op_seconds_, std::move(kept), fusion, std::move(behind));
     trial.fusion.link_free = last_arrival(trial.schedule, trial.timing);
     if (trial.seconds() * rounding < best_.seconds() && acceptable(trial)) best_ = trial;
     return trial;
