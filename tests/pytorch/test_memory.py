@@ -6,6 +6,7 @@ import pytest
 import torch
 from common import MIB, both, growth_of, save_seeded, size_of, tokens
 from test_training import trainer_for
+from torch import nn
 
 BUDGET = 8 * MIB
 
@@ -46,3 +47,23 @@ def test_trainer_trains_resumes_and_loads_its_best_model(make_store, folder, tmp
         model = both(make_store(BUDGET), folder)[0]
         trainer = trainer_for(model, tmp_path, **best)
         assert_small(model, lambda: trainer.train(checkpoint))  # noqa: B023
+
+
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
+def test_an_optimizers_temporaries(make_store, options):
+    layers = nn.Sequential(*(nn.Linear(256, 256) for _ in range(300)))  # None goes by tiles.
+    model = make_store(BUDGET).offload(layers)
+    model(torch.ones(1, 256)).sum().backward()
+    assert_small(model, torch.optim.AdamW(model.parameters(), **options).step)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_large_gradient_is_never_outside_the_budget(make_store, tied):
+    model = nn.Sequential(nn.Embedding(50_000, 256), nn.Linear(256, 50_000))
+    if tied:
+        model[1].weight = model[0].weight
+    make_store("64MiB").offload(model)
+    loss = model(tokens(4, vocabulary=50_000)).sum()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss.backward()
+    assert 0 < max(each.cpu_memory_usage for each in profile.events()) < 8 * MIB

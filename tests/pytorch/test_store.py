@@ -3,16 +3,19 @@
 import copy
 import ctypes
 import gc
+import itertools
 import json
 import re
 import signal
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import spillway
 import torch
 import transformers as hf
-from common import KIB, assert_same, mlp, noise, save_seeded, tokens
+from common import KIB, MIB, assert_same, mlp, noise, save_seeded, tokens
 from torch import nn
 
 
@@ -107,6 +110,26 @@ def test_ctrl_c(make_store):
     assert_same(model(noise(2, 128)), mlp()(noise(2, 128)))
 
 
+def test_other_threads_run_while_the_store_waits(make_store):
+    weight = make_store("8MiB").offload(nn.ParameterList([noise(4 * MIB)]))[0].detach()
+    windows = [tile.window() for tile in weight._place.tiles()]
+    wake, woke = threading.Event(), []
+    thread = threading.Thread(target=lambda: woke.append(wake.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # Only a call that gives up the GIL lets it run.
+    try:
+        thread.start()
+        wake.set()
+        for window in itertools.islice(itertools.cycle(windows), 100_000):
+            window.lease(0, False, 0)
+            if woke:
+                break
+        assert woke
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
+
+
 class Peeking(torch.utils.data.Dataset):
     def __init__(self, tensor):
         self.tensor = tensor
@@ -162,6 +185,19 @@ def test_torch_compile(make_store, mode):
 def test_distributed_data_parallel_is_refused(make_store):
     with pytest.raises(spillway.Unsupported, match="DistributedDataParallel"):
         nn.parallel.DistributedDataParallel(make_store().offload(mlp(layers=1)))
+
+
+def test_other_processes_are_refused_a_stored_tensor(make_store, tmp_path):
+    model = make_store().offload(mlp(layers=1))
+    with pytest.raises(spillway.Unsupported, match="share_memory_"):
+        model.share_memory()
+    ranks = {"init_method": f"file://{tmp_path}/ranks", "rank": 0, "world_size": 1}
+    torch.distributed.init_process_group("gloo", **ranks)
+    try:
+        with pytest.raises(spillway.Unsupported, match="torch.distributed"):
+            torch.distributed.all_reduce(model[0].weight.data)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_quantised_checkpoints_are_refused(make_store, tmp_path):

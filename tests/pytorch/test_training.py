@@ -12,6 +12,7 @@ import transformers as hf
 from common import KIB, MIB, all_stored, assert_same, both, mlp, noise, save_seeded, tokens
 from spillway import Stored
 from torch import nn, optim
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 
@@ -317,7 +318,7 @@ def test_activations_go_to_the_store(make_store):
     store = make_store("1MiB")
     model = store.offload(mlp(width=16))
     loss = model(noise(4096, 16)).sum()
-    assert store.stats()["bytes_written"] > 5 * MIB
+    assert store.stats()["bytes_written"] > 4.5 * MIB  # All but the budget, input and result.
     loss.backward()
 
 
@@ -409,6 +410,71 @@ def test_an_activation_that_changes_after_it_is_saved(make_store, make):
         model(noise(64, 128)).square().sum().backward()
 
     assert_same(gradients(make_store().offload(model()), run), gradients(model(), run))
+
+
+def test_an_activation_that_changes_after_the_call(make_store):
+    def run(model):
+        x = noise(64, 128)
+        first, second = model(x), model(2 * x)
+        for each in (x, first):
+            each.data.clamp_(-0.01, 0.01)
+        (first + second).square().sum().backward()
+
+    assert_same(gradients(make_store().offload(mlp(layers=2)), run), gradients(mlp(layers=2), run))
+
+
+@pytest.mark.parametrize("next_comes", ["call", "backward"])
+def test_a_saved_result_goes_to_the_store_once_it_is_let_go(make_store, next_comes):
+    model = make_store("8MiB").offload(mlp(width=16, layers=1))
+    result = model(noise(4096, 16))
+    memory, loss = StorageWeakRef(result.untyped_storage()), result.sum()
+    del result
+    assert not memory.expired()
+    model(noise(1, 16)) if next_comes == "call" else loss.backward(retain_graph=True)
+    assert memory.expired()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "options", [{}, {"padding_idx": 7}, {"padding_idx": 1}, {"scale_grad_by_freq": True}]
+)
+def test_the_gradient_of_a_large_table(make_store, options, dtype):
+    ids = torch.cat([tokens(300, vocabulary=40), tokens(300, vocabulary=5000)]).view(3, 200)
+
+    def run(model):
+        for part in (ids, ids.t()[:9].int()):
+            model(part).sin().sum().backward()
+
+    plain = nn.Embedding(5000, 77, **options).to(dtype)
+    stored = make_store(256 * KIB).offload(copy.deepcopy(plain))
+    assert_same(gradients(stored, run), gradients(plain, run))
+
+
+class Products(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        shapes = [(300, 64), (300, 200), (70, 200), (70,), (300, 64)]
+        self.w = nn.ParameterList(noise(*shape).to(dtype) / 8 for shape in shapes)
+
+    def forward(self, x):
+        x = (self.w[0] @ x.t()).t().tanh() @ self.w[1]
+        return torch.addmm(self.w[3], x, self.w[2].t(), alpha=0.3)[:, :64] @ self.w[4].t()
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, torch.complex64, "autocast"])
+def test_large_gradients_of_products(make_store, kind):
+    dtype = torch.float32 if kind == "autocast" else kind
+
+    def run(model):
+        for seed in range(2):
+            with torch.autocast("cpu", torch.bfloat16, enabled=kind == "autocast"):
+                out = model(noise(90, 64, seed=seed).to(dtype))
+            out.abs().sum().backward()
+
+    stored = make_store(1280 * KIB if kind == torch.complex64 else 640 * KIB).offload(
+        Products(dtype)
+    )
+    assert_same(gradients(stored, run), gradients(Products(dtype), run))
 
 
 PARAMETRIZATIONS = {

@@ -241,6 +241,29 @@ def test_ops(make_store, name):
     assert_same((EDITS[name](stored), stored), (EDITS[name](plain), plain))
 
 
+MIRRORS = {
+    "write": lambda w: w.conj().mul_(1 + 2j),
+    "write a part": lambda w: w.mH[3:9].copy_(noise(6, 300) * 1j),
+    "negated": lambda w: w.conj().imag.add_(1),
+    "real part": lambda w: w.conj().real.zero_(),
+    "twice": lambda w: w.conj().conj()[0].fill_(1j),
+    "onto itself": lambda w: w.copy_(w.conj()),
+    "out": lambda w: torch.mul(w, w, out=w.conj()),
+    "sees a later edit": lambda w: (w.conj(), w.conj().imag, w.mul_(3j)),
+    "product": lambda w: (w.mH @ w, torch.vdot(w[0], w[1].conj()), w.conj().sum()),
+    "copies": lambda w: (copy.deepcopy(w.conj()), pickle.loads(pickle.dumps(w.conj())), w.zero_()),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", MIRRORS)
+def test_conjugate_views(make_store, name, mode):
+    plain = torch.complex(noise(300, 77), noise(300, 77, seed=2))
+    stored = make_store(512 * KIB).offload(nn.ParameterList([plain.clone()]))[0].detach()
+    with mode():
+        assert_same((MIRRORS[name](stored), stored), (MIRRORS[name](plain), plain))
+
+
 @pytest.mark.parametrize("threads", [1, 2, 3])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("size", [1 << 20, 1_000_003])

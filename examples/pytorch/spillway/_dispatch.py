@@ -9,7 +9,7 @@ import torch
 from . import _copies, _rows, _views
 from ._elementwise import elementwise, equal, one_by_one, overwrite
 from ._errors import Unsupported
-from ._run import compute, mutate, written_arguments
+from ._run import compute, decompose, has_kernel, is_composite, mutate, written_arguments
 from ._tensor import Handler, Op, Stored
 
 aten = torch.ops.aten
@@ -44,19 +44,9 @@ def _refuse_collective(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     raise Unsupported(f"spillway: torch.distributed cannot send a stored tensor ({func})")
 
 
-def _decompose(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Under inference_mode. Views are tracked as for a plain weight, since matmul asks."""
-    with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
-        return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def _has_kernel(name: str, *keys: torch._C.DispatchKey) -> bool:
-    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
-
-
 def _with_autocast(name: str, handler: Handler) -> Handler:
     """PyTorch turns autocast off for a subclass, but the ops inside einsum and its like need it."""
-    keys = [key for key in (_Key.AutocastCPU, _Key.AutocastCUDA) if not _has_kernel(name, key)]
+    keys = [key for key in (_Key.AutocastCPU, _Key.AutocastCUDA) if not has_kernel(name, key)]
 
     def run(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
@@ -79,9 +69,8 @@ def handler_for(func: Op) -> Handler:
         return _refuse_collective
     if name == "aten::_trilinear":
         return _with_autocast("aten::bilinear", compute)
-    own = _Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd
-    if _has_kernel(name, _Key.CompositeImplicitAutograd) and not _has_kernel(name, *own):
-        return _with_autocast(name, _decompose)
+    if is_composite(func):
+        return _with_autocast(name, decompose)
     if torch.Tag.inplace_view in func.tags:
         return _views.view_in_place
     if func.is_view:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ._buffer import OVERWRITE, READ, UPDATE, Place, zeros
+from ._buffer import OVERWRITE, READ, UPDATE, Place, put, zeros
 from ._loading import is_loading
 from ._run import (
     Arguments,
@@ -207,6 +207,14 @@ def _fused_update(func: Op, args: Arguments, kwargs: Keywords) -> None:
     (Update if can_put_off(func, args, kwargs) else elementwise)(func, args, kwargs)
 
 
+def _kept_like(model: Place, result: torch.Tensor) -> torch.Tensor:
+    """Together, the results of an op over lists of parameters are as large as the model."""
+    pool = model.buffer.pool
+    if pool.can_swap and result.numel() > 1 and pool.can_take(result) and not pool.steps.in_pass():
+        return wrap(put(pool, f"temporary of {model.buffer.name}", result))
+    return result
+
+
 def one_by_one(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     """An op over lists of parameters would lease the whole model at once."""
     count = len(next(each for each in args if type(each) in (list, tuple)))
@@ -221,14 +229,15 @@ def one_by_one(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     run = elementwise if _is_elementwise(func) else mutate
     if func.name().startswith("aten::_fused_") and not func._schema.returns:
         run = _fused_update
-    outs = [
-        run(
-            func,
-            tuple(value[i : i + 1] if name in lists else value for name, value in named),
-            {name: value[i : i + 1] if name in lists else value for name, value in kwargs.items()},
-        )
-        for i in range(count)
-    ]
+
+    def one(i: int) -> Any:
+        own = tuple(value[i : i + 1] if name in lists else value for name, value in named)
+        out = run(func, own, {k: v[i : i + 1] if k in lists else v for k, v in kwargs.items()})
+        for tensor in tensors_in(own) if type(out) is list else ():
+            return [_kept_like(tensor._place, out[0])]
+        return out
+
+    outs = [one(i) for i in range(count)]
     if type(outs[0]) is tuple:
         return tuple([each for part in parts for each in part] for parts in zip(*outs))
     return None if outs[0] is None else [out[0] for out in outs]

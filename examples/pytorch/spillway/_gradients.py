@@ -5,7 +5,7 @@ In PyTorch's own memory they would lie outside the budget, on pages that are new
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -121,5 +121,5 @@ def towards_store(saved: torch.Tensor) -> torch.Tensor:
             buffer = weight._place.buffer
             worth_it = weight.nbytes >= _LEAST_DIRECT_BYTES or weight._place.is_large()
             if worth_it and buffer.pool.can_swap and buffer.pool.can_take(saved) and saved.numel():
-                return _Factor(saved, buffer)
+                return cast(torch.Tensor, _Factor(saved, buffer))
     return saved

@@ -1,6 +1,7 @@
 """Gives back what glibc's heap keeps of tensors that have moved to the store.
 
-PyTorch's aligned blocks leave holes there that the next block of the same size cannot use.
+Before glibc 2.39, PyTorch's aligned blocks leave holes there that the next block of the same size
+cannot use.
 """
 
 import ctypes

@@ -11,9 +11,11 @@ import safetensors.torch
 import torch
 import wrapt
 from torch.optim import optimizer
+from torch.utils import _foreach_utils
 
 from . import _modules, _optimizers, _saving
 from ._errors import Unsupported
+from ._linear import LinearWeight
 from ._loading import in_place, is_loading
 from ._replace import replace
 from ._tensor import Stored, let_parameters_take_stored_data
@@ -77,6 +79,9 @@ def install() -> None:
     torch.nn.modules.module.register_module_module_registration_hook(_modules.note_registration)
     optimizer.register_optimizer_step_pre_hook(_optimizers.before_optimizer)
     optimizer.register_optimizer_step_post_hook(_optimizers.after_optimizer)
+    # On CUDA, optimizers choose their kernels by the parameters' type.
+    optimizer._foreach_supported_types += [Stored, LinearWeight]
+    _foreach_utils._foreach_supported_types += [Stored, LinearWeight]
     _save_safetensors_by_tiles()
     wrapt.wrap_function_wrapper(torch.serialization, "_open_zipfile_writer", _open_archive)
     replicas = torch.nn.parallel.DistributedDataParallel

@@ -60,7 +60,7 @@ class Pool:
         tile_bytes = max(min(self.whole_bytes, _LARGEST_TILE_BYTES), 2048)
         self.tile_elements = 1 << (tile_bytes // 4).bit_length() - 1
 
-        self.heap = Heap(min(max(budget // 8, 8 << 20), 256 << 20))
+        self.heap = Heap(min(max(budget // 5, 8 << 20), 256 << 20))
         self.lock = threading.RLock()
         self.steps = Steps(self)
         self.borrowed: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()

@@ -14,6 +14,7 @@ from ._tensor import Op, Stored
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+_Key = torch._C.DispatchKey
 
 
 def mapped(function: Callable[[Any], Any], value: Any, kind: type = Stored) -> Any:
@@ -41,6 +42,21 @@ def call(
         for a in args
     ]
     return func._op(*swapped, **kwargs)
+
+
+def decompose(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    """Under inference_mode. Views are tracked as for a plain weight, since matmul asks."""
+    with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+        return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def has_kernel(name: str, *keys: torch._C.DispatchKey) -> bool:
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+
+
+def is_composite(func: Op) -> bool:
+    name, own = func.name(), (_Key.CPU, _Key.CUDA, _Key.CompositeExplicitAutograd)
+    return has_kernel(name, _Key.CompositeImplicitAutograd) and not has_kernel(name, *own)
 
 
 def _for_whole_op(error: OverBudget, func: Op, args: Arguments, kwargs: Keywords) -> OverBudget:

@@ -34,7 +34,9 @@ class _Thread(threading.local):
     accumulates = False  # An optimizer ends its steps, and not the next call.
     idle_calls = 0
     saved_tensors = 0
-    copy_earlier: weakref.WeakMethod[Callable[[], None]] | None = None  # The last call's activations.
+    copy_earlier: weakref.WeakMethod[Callable[[], None]] | None = (
+        None  # The last call's activations.
+    )
 
 
 class Steps:

@@ -61,11 +61,11 @@ class Store:
     def __init__(
         self,
         budget: int | str,
-        swap_dirs: Sequence[PathLike] | PathLike = (),
+        swap_dirs: Sequence[PathLike] | PathLike | None = None,
         device: torch.device | str = "cpu",
         device_budget: int | str | None = None,
     ) -> None:
-        folders = [swap_dirs] if isinstance(swap_dirs, str | os.PathLike) else list(swap_dirs)
+        folders = [swap_dirs] if isinstance(swap_dirs, str | os.PathLike) else list(swap_dirs or ())
         self._pool = Pool(
             _bytes("budget", budget),
             folders,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 import traceback
 from collections import OrderedDict
@@ -54,6 +55,8 @@ class Stored(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Op, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if len(types) > 1 and any(hasattr(each, "_goes_first") for each in types):
+            return NotImplemented
         handler = _handlers.get(func)
         if handler is None:
             from ._dispatch import handler_for  # It imports this module.
@@ -175,18 +178,17 @@ _real_storage = torch._C.TensorBase.untyped_storage
 _refuse_pointers = torch._C._set_storage_data_ptr_access_error_msg
 
 
-def wrap(place: Place) -> Stored:
-    tensor = _make_wrapper(
-        Stored,
-        place.shape,
-        place.stride,
-        place.offset,
-        dtype=place.dtype,
-        device=place.buffer.pool.device,
+def shell(cls: type[torch.Tensor], place: Place) -> Any:
+    device = place.buffer.pool.device
+    tensor: Any = _make_wrapper(
+        cls, place.shape, place.stride, place.offset, dtype=place.dtype, device=device
     )
     tensor._place = place
     _refuse_pointers(_real_storage(tensor)._cdata, NO_POINTER)  # Or C++ would get a null one.
     return tensor
+
+
+wrap: Callable[[Place], Stored] = functools.partial(shell, Stored)
 
 
 def rebind(tensor: Stored, place: Place) -> None:

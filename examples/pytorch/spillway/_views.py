@@ -8,6 +8,7 @@ import torch
 
 from ._buffer import Place
 from ._errors import Unsupported
+from ._mirrored import view_like
 from ._run import Arguments, Keywords, call
 from ._tensor import Op, Stored, rebind, wrap
 
@@ -36,7 +37,7 @@ def view(func: Op, args: Arguments, kwargs: Keywords) -> Any:
         if not isinstance(out, torch.Tensor):
             found = [_place_of(func, place, each) for each in out]
         elif out.is_conj() or out.is_neg():
-            return call(func, args, kwargs, Stored.plain)
+            return view_like(base, out)
         else:
             found = _place_of(func, place, out)
         if len(place.views) < _MOST_CACHED_VIEWS:
