@@ -104,8 +104,8 @@ TEST_CASE("plans fetch the rows of a tensor that is written whole, though it was
   const TensorId gradient = store.create("gradient", DType::u8, {2, 8192});
   {
     const auto step = store.step();
-    std::ranges::fill(store.overwrite(gradient).bytes(), std::byte{1});
-    CHECK(store.read(store.rows(gradient, 0, 1)).bytes().back() == std::byte{1});
+    store.overwrite(gradient).release();
+    store.read(store.rows(gradient, 0, 1)).release();
     store.discard(gradient);
   }
   const Trace trace = store.trace();

@@ -68,10 +68,13 @@ def decode(args):
         "accelerate": partial(limited, "accelerate", tokens=4),
         "mmap": partial(limited, "mmap", tokens=4),
         "fio": lambda: {"gbps": h.fio_gbps(weights, "read", size // MIB * MIB)},
+        "busy": partial(run, args, "read_beside_compute", "resident", model),
     }
     got = h.interleaved_medians(contenders, args.rounds)
     table_bytes = 32000 * 2048 * 2  # A token uses one row of it.
-    bound = (size - table_bytes - budget) / 1e9 / got.pop("fio")["gbps"]
+    bound, busy = (
+        (size - table_bytes - budget) / 1e9 / got.pop(n)["gbps"] for n in ("fio", "busy")
+    )
     rows = [
         [
             name,
@@ -86,6 +89,7 @@ def decode(args):
     own = got["spillway"]["seconds"]
     print("speed over accelerate's:", h.at_least(got["accelerate"]["seconds"] / own, 2.2))
     print(f"time over fio's {bound:.3f} s for what does not fit:", h.at_most(own / bound, 1.2))
+    print(f"time over fio's {busy:.3f} s while a core computes all the time: {own / busy:.2f}")
 
 
 def fits(args):
@@ -120,7 +124,9 @@ def train_128(args):
     }
     if not args.compiled:  # DeepSpeed's first run compiles, which takes more than the limit.
         run(args, "train", model=fetch(GPT2), **on_nvme | {"tokens": 128, "warm_up": 0, "steps": 1})
-    got = fine_tune(args, 128, {"spillway": {"contender": "spillway", "steps": 5}} | peers)
+    fused = {"contender": "spillway", "steps": 5}
+    ours = {"spillway": fused, "spillway, AdamW not fused": fused | {"fused": False}}
+    got = fine_tune(args, 128, ours | peers)
     own = got["spillway"]
     for name in peers:
         print(f"speed over {name}:", h.at_least(got[name]["seconds"] / own["seconds"], 2))

@@ -8,13 +8,15 @@ import os
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from transformers import AutoModelForCausalLM, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
-MIB = 1 << 20
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from harness import MIB, fio_gbps  # noqa: E402
 
 
 def proc(file, field):
@@ -64,6 +66,19 @@ def decode(run):
     steps = [(b[0] - a[0], b[1] - a[1]) for a, b in zip(marks, marks[1:])]
     seconds, read = map(statistics.median, zip(*steps[len(steps) // 2 :]))
     return {"first_seconds": steps[0][0], "seconds": seconds, "read": read}
+
+
+def read_beside_compute(run):
+    """fio, while this thread does a token's products on weights that are in memory."""
+    weights = [torch.ones(5632, 2048, dtype=torch.bfloat16) for _ in range(20)]
+    token = torch.ones(1, 2048, dtype=torch.bfloat16)
+    file = Path(run.model, "model.safetensors")
+    with ThreadPoolExecutor() as pool:
+        gbps = pool.submit(fio_gbps, file, "read", file.stat().st_size // MIB * MIB)
+        while not gbps.done():
+            for weight in weights:
+                torch.nn.functional.linear(token, weight)
+    return {"gbps": gbps.result()}
 
 
 def with_deepspeed(run):
@@ -129,7 +144,8 @@ def main():
     if run.cgroup:  # The limit leaves out the imports.
         Path(run.cgroup, "cgroup.procs").write_text("0")
     imports = proc("status", "VmRSS")
-    figures = {"make_llama": make_llama, "decode": decode, "train": train}[run.work](run)
+    works = {each.__name__: each for each in (make_llama, decode, read_beside_compute, train)}
+    figures = works[run.work](run)
     print(json.dumps(figures | {"growth": (proc("status", "VmHWM") - imports) << 10}), flush=True)
 
 
