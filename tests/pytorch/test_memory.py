@@ -57,6 +57,19 @@ def test_an_optimizers_temporaries(make_store, options):
     assert_small(model, torch.optim.AdamW(model.parameters(), **options).step)
 
 
+def largest_allocation(work):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    return max(each.cpu_memory_usage for each in profile.events())
+
+
+def test_an_optimizers_temporaries_stay_off_the_heap(make_store):
+    model = make_store("64MiB").offload(nn.Linear(1024, 512))
+    model(torch.ones(1, 1024)).sum().backward()
+    optimizer = torch.optim.AdamW(model.parameters())
+    assert 0 < largest_allocation(optimizer.step) < model.weight.nbytes
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_large_gradient_is_never_outside_the_budget(make_store, tied):
     model = nn.Sequential(nn.Embedding(50_000, 256), nn.Linear(256, 50_000))
@@ -64,6 +77,4 @@ def test_a_large_gradient_is_never_outside_the_budget(make_store, tied):
         model[1].weight = model[0].weight
     make_store("64MiB").offload(model)
     loss = model(tokens(4, vocabulary=50_000)).sum()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        loss.backward()
-    assert 0 < max(each.cpu_memory_usage for each in profile.events()) < 8 * MIB
+    assert 0 < largest_allocation(loss.backward) < 8 * MIB

@@ -461,6 +461,18 @@ class Products(nn.Module):
         return torch.addmm(self.w[3], x, self.w[2].t(), alpha=0.3)[:, :64] @ self.w[4].t()
 
 
+@pytest.mark.parametrize("name", ["AdamW", "AdamW, foreach", "SGD", "Adafactor"])
+def test_weights_that_are_neither_small_nor_tiled(make_store, name):
+    models = make_store("20MiB").offload(mlp(513, layers=3)), mlp(513, layers=3)
+    for model in models:
+        optimizer = OPTIMIZERS[name](model.parameters())
+        for step in range(2):
+            model(noise(3, 513, seed=step)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same(*(each.state_dict() for each in models))
+
+
 @pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, torch.complex64, "autocast"])
 def test_large_gradients_of_products(make_store, kind):
     dtype = torch.float32 if kind == "autocast" else kind

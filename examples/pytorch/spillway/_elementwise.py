@@ -9,6 +9,7 @@ import torch
 
 from ._buffer import OVERWRITE, READ, UPDATE, Place, put, zeros
 from ._loading import is_loading
+from ._pool import Pool
 from ._run import (
     Arguments,
     Keywords,
@@ -27,6 +28,8 @@ from ._tiles import cuts
 from ._updates import Update, can_put_off
 
 aten = torch.ops.aten
+
+_LEAST_STORED_RESULT_BYTES = 1 << 20
 
 
 def _same_layout(tensors: list[torch.Tensor], model: Place) -> bool:
@@ -94,7 +97,9 @@ def _by_tiles(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> Any:
     for buffer in modes:
         buffer.prepare_write()
     chunked = not pool.on_cuda and not func.name().startswith("aten::_fused_")
-    tiles = cuts(model.numel, pool.tile_elements, chunked)
+    tiles = (
+        cuts(model.numel, pool.tile_elements, chunked) if model.is_large() else [(0, model.numel)]
+    )
     if func._schema.is_mutable:
         for tile in tiles:
             _run_tile(func, args, kwargs, modes, *tile)
@@ -120,19 +125,32 @@ def _by_tiles(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> Any:
     return form
 
 
-def _result_like(func: Op, model: Place, dtype: torch.dtype) -> torch.Tensor:
+def _stores_result(func: Op, pool: Pool) -> bool:
     """An optimizer's temporaries and sums of gradients are as large as a weight."""
-    pool = model.buffer.pool
-    if pool.can_swap and (
+    return pool.can_swap and (
         pool.steps.local.optimizing or (func is aten.add.Tensor and in_backward())
-    ):
+    )
+
+
+def _result_like(func: Op, model: Place, dtype: torch.dtype) -> torch.Tensor:
+    pool = model.buffer.pool
+    if _stores_result(func, pool):
         return wrap(zeros(pool, f"temporary of {model.numel}", dtype, model.shape, model.stride))
     return torch.empty_strided(model.shape, model.stride, dtype=dtype, device=pool.device)
 
 
+def _goes_by_tiles(func: Op, place: Place) -> bool:
+    """A smaller tensor is one tile, so that its result is made in the store."""
+    return place.is_large() or (
+        place.end - place.begin >= _LEAST_STORED_RESULT_BYTES
+        and not func._schema.is_mutable
+        and _stores_result(func, place.buffer.pool)
+    )
+
+
 def elementwise(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     for each in args[0] if type(args[0]) is list else args:
-        if isinstance(each, Stored) and each._place.is_large():
+        if isinstance(each, Stored) and _goes_by_tiles(func, each._place):
             tensors = tensors_in([*args, *kwargs.values()], torch.Tensor)
             written = written_by(func, args, kwargs, torch.Tensor)
             strided = all(tensor.layout == torch.strided for tensor in tensors)

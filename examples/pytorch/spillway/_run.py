@@ -123,6 +123,7 @@ def mutate(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     catch_up(args)
     sharers: dict[Buffer, list[Place]] = {}
     for tensor in written_by(func, args, kwargs):
+        tensor._place.buffer.pool.heap.note_temporary(tensor.nbytes)  # It is written from some.
         tensor._place.buffer.prepare_write()
         sharers[tensor._place.buffer] = []
     for tensor in tensors_in([*args, *kwargs.values()]):
