@@ -57,6 +57,30 @@ def test_an_optimizers_temporaries(make_store, options):
     assert_small(model, torch.optim.AdamW(model.parameters(), **options).step)
 
 
+def wide_layers(store):
+    """80 MiB."""
+    pairs = ((store.offload(nn.Linear(512, 512)), nn.Tanh()) for _ in range(80))
+    return store.offload(nn.Sequential(*(each for pair in pairs for each in pair)))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_backward_pass_over_many_rows(make_store, frozen):
+    model = wide_layers(make_store(BUDGET)).requires_grad_(not frozen)
+    assert_small(model, model(torch.ones(512, 512, requires_grad=True)).sum().backward)
+
+
+def test_what_a_program_computes_for_every_weight(make_store):
+    model = wide_layers(make_store(BUDGET))
+
+    def step():
+        penalty = sum((each - 0.1).pow(2).sum() + each.norm() for each in model.parameters())
+        (model(torch.ones(1, 512)).sum() + penalty).backward()
+        for each in model.parameters():
+            each.grad = each.grad / 2
+
+    assert_small(model, step)
+
+
 def largest_allocation(work):
     with torch.profiler.profile(profile_memory=True) as profile:
         work()

@@ -489,6 +489,36 @@ def test_large_gradients_of_products(make_store, kind):
     assert_same(gradients(stored, run), gradients(Products(dtype), run))
 
 
+def test_a_penalty_on_the_weights(make_store):
+    def run(model):
+        terms = [(p - 0.1).pow(2).sum() + p.norm() + p.abs().mean() for p in model.parameters()]
+        (model(noise(3, 128)).sum() + sum(terms)).backward()
+
+    assert_same(gradients(make_store(512 * KIB).offload(mlp()), run), gradients(mlp(), run))
+
+
+def test_a_backward_function_may_keep_what_it_saved(make_store):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(2 * x)
+            return x.square().sum()
+
+        @staticmethod
+        def backward(context, _):
+            return context.saved_tensors[0]
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return Square.apply(x)
+
+    model = make_store().offload(Model(1, 1))
+    inputs = [noise(128, 64, seed=seed).requires_grad_() for seed in range(60)]
+    for x in inputs:
+        model(x).backward()
+    assert_same([x.grad for x in inputs], [2 * x for x in inputs])
+
+
 PARAMETRIZATIONS = {
     "weight_norm": nn.utils.parametrizations.weight_norm,
     "spectral_norm": nn.utils.parametrizations.spectral_norm,

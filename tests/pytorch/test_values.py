@@ -4,6 +4,7 @@ import copy
 import io
 import json
 import pickle
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -228,6 +229,12 @@ EDITS = {
         w.unsafe_chunk(2)[1].mul_(2),
         w.unsafe_split_with_sizes([1, 299])[0].zero_(),
     ),
+    "by strides": lambda w: (
+        nn.functional.gelu(w.t()),
+        2.5 ** w.t(),
+        w.t().masked_fill(w.t() > 0, 0).sum(0),
+        (w.t() / 3).sum(0),
+    ),
     "scalar first": lambda w: torch._foreach_pow(2.0, [w, w[0]]),
     "format": lambda w: torch.tensor(float(f"{w[0, 0]:.3f}")),
     "python": lambda w: (torch.tensor(w.tolist()), torch.tensor(w.numpy()), copy.copy(w)),
@@ -251,6 +258,10 @@ MIRRORS = {
     "out": lambda w: torch.mul(w, w, out=w.conj()),
     "sees a later edit": lambda w: (w.conj(), w.conj().imag, w.mul_(3j)),
     "product": lambda w: (w.mH @ w, torch.vdot(w[0], w[1].conj()), w.conj().sum()),
+    "python": lambda w: (
+        torch.tensor(w.conj().numpy(force=True)),
+        torch.tensor(complex(f"{w.conj()[1, 1]:.3f}")),
+    ),
     "copies": lambda w: (copy.deepcopy(w.conj()), pickle.loads(pickle.dumps(w.conj())), w.zero_()),
 }
 
@@ -296,6 +307,43 @@ def test_a_table_larger_than_the_budget(make_store, make):
     assert_same(stored.weight, plain.weight)
     with pytest.raises(IndexError):
         stored(torch.tensor([[20_000]]))
+
+
+TABLES = {
+    "sparse, SGD": (nn.Embedding, {"sparse": True}, partial(torch.optim.SGD, lr=0.3)),
+    "sparse, Adam": (nn.Embedding, {"sparse": True}, torch.optim.SparseAdam),
+    "sparse, Adagrad": (nn.EmbeddingBag, {"sparse": True}, torch.optim.Adagrad),
+    "max_norm": (nn.Embedding, {"max_norm": 8.0}, torch.optim.Adam),
+    "padding": (nn.EmbeddingBag, {"padding_idx": 5}, torch.optim.Adam),
+    "unused padding": (nn.EmbeddingBag, {"padding_idx": -1, "mode": "sum"}, torch.optim.Adam),
+    "maxima": (nn.EmbeddingBag, {"mode": "max"}, torch.optim.Adam),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_the_options_of_a_table_larger_than_the_budget(make_store, name):
+    make, options, make_optimizer = TABLES[name]
+    plain = make(5000, 67, **options)
+    models, outs = (make_store(256 * KIB).offload(copy.deepcopy(plain)), plain), ([], [])
+    bags = (torch.tensor([0, 7, 7, 30]),) if make is nn.EmbeddingBag else ()
+    for model, seen in zip(models, outs):
+        optimizer = make_optimizer(model.parameters())
+        for seed in range(3):
+            ids = torch.cat([tokens(40, vocabulary=n, seed=seed) for n in (12, 4999)])
+            seen.append(model(ids, *bags))
+            seen[-1].square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same((outs[0], models[0].weight), (outs[1], plain.weight))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad, torch.inference_mode])
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_input(make_store, mode):
+    x = torch.nested.nested_tensor([noise(2, 128), noise(5, 128)])
+    stored, plain = make_store().offload(mlp(layers=2)), mlp(layers=2)
+    with mode():
+        assert_same(stored(x).unbind(), plain(x).unbind())
 
 
 @pytest.mark.parametrize("kind", ["recurrent", "parametrized"])

@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from ._buffer import Place, put
 from ._errors import OverBudget
@@ -15,6 +16,12 @@ from ._pool import Pool
 from ._tensor import Stored, never_compiled
 
 _LEAST_ACTIVATION_BYTES = 16 << 10
+
+
+def _is_for_one_op() -> bool:
+    """A new graph, or the program's own code, might keep a lease for good."""
+    node = torch._C._current_autograd_node()
+    return not (node is None or torch.is_grad_enabled() or isinstance(node, BackwardCFunction))
 
 
 class _Saved:
@@ -41,7 +48,7 @@ class _Saved:
         place = self.place
         whole = place.buffer.flat(place.dtype)
         memory = None
-        if not whole.is_large() and not torch.is_grad_enabled():  # A new graph would keep leases.
+        if not whole.is_large() and _is_for_one_op():
             with contextlib.suppress(OverBudget):
                 memory = whole.lease()
         if memory is None:

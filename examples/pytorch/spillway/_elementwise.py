@@ -30,6 +30,22 @@ from ._updates import Update, can_put_off
 aten = torch.ops.aten
 
 _LEAST_STORED_RESULT_BYTES = 1 << 20
+# Tiles are contiguous, and some other ops choose their kernel or their result's strides by that.
+_FOR_ANY_STRIDES = {
+    *("add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "sqrt", "rsqrt", "reciprocal"),
+    *(
+        "neg",
+        "abs",
+        "sign",
+        "maximum",
+        "minimum",
+        "clamp",
+        "clamp_min",
+        "clamp_max",
+        "copy",
+        "zero",
+    ),
+}
 
 
 def _same_layout(tensors: list[torch.Tensor], model: Place) -> bool:
@@ -126,10 +142,11 @@ def _by_tiles(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> Any:
 
 
 def _stores_result(func: Op, pool: Pool) -> bool:
-    """An optimizer's temporaries and sums of gradients are as large as a weight."""
-    return pool.can_swap and (
-        pool.steps.local.optimizing or (func is aten.add.Tensor and in_backward())
-    )
+    """Outside a forward pass, what has a weight's shape is made for every weight: an optimizer's
+    temporaries, a penalty's terms, and gradients and their sums."""
+    if in_backward():  # With gradients enabled, it may be a forward pass that runs again.
+        return pool.can_swap and (func is aten.add.Tensor or not torch.is_grad_enabled())
+    return pool.can_swap and not pool.steps.local.in_call and not is_loading()
 
 
 def _result_like(func: Op, model: Place, dtype: torch.dtype) -> torch.Tensor:
@@ -139,25 +156,38 @@ def _result_like(func: Op, model: Place, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty_strided(model.shape, model.stride, dtype=dtype, device=pool.device)
 
 
-def _goes_by_tiles(func: Op, place: Place) -> bool:
-    """A smaller tensor is one tile, so that its result is made in the store."""
-    return place.is_large() or (
-        place.end - place.begin >= _LEAST_STORED_RESULT_BYTES
-        and not func._schema.is_mutable
-        and _stores_result(func, place.buffer.pool)
+def _can_tile(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> bool:
+    name = func.overloadpacket.__name__.removeprefix("_foreach_").removesuffix("_")
+    tensors = tensors_in([*args, *kwargs.values()], torch.Tensor)
+    return (
+        (model.is_contiguous() or name in _FOR_ANY_STRIDES or name.startswith("_fused_"))
+        and all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
+        and _same_layout(tensors, model)
+        and _in_step(tensors, written_by(func, args, kwargs, torch.Tensor))
     )
 
 
+def _kept_like(model: Place, result: torch.Tensor) -> torch.Tensor:
+    pool = model.buffer.pool
+    if pool.can_take(result) and result.shape == model.shape and model.numel > 1:
+        return wrap(put(pool, f"temporary of {model.numel}", result))
+    return result
+
+
 def elementwise(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    whole = mutate if written_arguments(func) else compute
     for each in args[0] if type(args[0]) is list else args:
-        if isinstance(each, Stored) and _goes_by_tiles(func, each._place):
-            tensors = tensors_in([*args, *kwargs.values()], torch.Tensor)
-            written = written_by(func, args, kwargs, torch.Tensor)
-            strided = all(tensor.layout == torch.strided for tensor in tensors)
-            if strided and _same_layout(tensors, each._place) and _in_step(tensors, written):
-                return _by_tiles(func, args, kwargs, each._place)
-            break
-    return (mutate if written_arguments(func) else compute)(func, args, kwargs)
+        if not isinstance(each, Stored):
+            continue
+        place = each._place
+        if place.is_large() or place.end - place.begin >= _LEAST_STORED_RESULT_BYTES:
+            stores = whole is compute and _stores_result(func, place.buffer.pool)
+            if (stores or place.is_large()) and _can_tile(func, args, kwargs, place):
+                return _by_tiles(func, args, kwargs, place)
+            if stores:
+                out = compute(func, args, kwargs)
+                return mapped(functools.partial(_kept_like, place), out, torch.Tensor)
+    return whole(func, args, kwargs)
 
 
 def overwrite(func: Op, args: Arguments, kwargs: Keywords) -> Any:
@@ -225,14 +255,6 @@ def _fused_update(func: Op, args: Arguments, kwargs: Keywords) -> None:
     (Update if can_put_off(func, args, kwargs) else elementwise)(func, args, kwargs)
 
 
-def _kept_like(model: Place, result: torch.Tensor) -> torch.Tensor:
-    """Together, the results of an op over lists of parameters are as large as the model."""
-    pool = model.buffer.pool
-    if pool.can_swap and result.numel() > 1 and pool.can_take(result) and not pool.steps.in_pass():
-        return wrap(put(pool, f"temporary of {model.buffer.name}", result))
-    return result
-
-
 def one_by_one(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     """An op over lists of parameters would lease the whole model at once."""
     count = len(next(each for each in args if type(each) in (list, tuple)))
@@ -251,8 +273,9 @@ def one_by_one(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     def one(i: int) -> Any:
         own = tuple(value[i : i + 1] if name in lists else value for name, value in named)
         out = run(func, own, {k: v[i : i + 1] if k in lists else v for k, v in kwargs.items()})
-        for tensor in tensors_in(own) if type(out) is list else ():
-            return [_kept_like(tensor._place, out[0])]
+        for tensor in tensors_in(own)[:1] if type(out) is list else ():
+            if _stores_result(func, tensor._place.buffer.pool):  # Small ones add up too.
+                return [_kept_like(tensor._place, out[0])]
         return out
 
     outs = [one(i) for i in range(count)]

@@ -28,7 +28,7 @@ class LinearWeight(Stored):
         if func is _linear and len(args) == 3 and not torch.is_grad_enabled():
             x, weight, bias = args
             # matmul treats other inputs by whether the weight requires a gradient.
-            if type(x) is torch.Tensor and type(weight) is cls:
+            if type(x) is torch.Tensor and type(weight) is cls and not x.is_nested:
                 stride = x.stride()
                 if len(stride) == 2 or (len(stride) == 3 and stride[0] == stride[1] * x.size(1)):
                     try:

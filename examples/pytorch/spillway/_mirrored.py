@@ -57,6 +57,12 @@ class Mirrored(torch.Tensor):
     def tolist(self) -> Any:
         return self.plain().tolist()
 
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.plain().numpy(force=force)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.plain(), spec)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.plain())
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ._buffer import READ, Place
-from ._run import Arguments, Keywords, compute, mapped
+from ._elementwise import elementwise
+from ._run import Arguments, Keywords, compute, mapped, mutate
 from ._tensor import Op, Stored
 
 # Rows of this size are experts, which are worth caching.
@@ -43,10 +44,22 @@ def _gather(table: Place, rows: list[int]) -> torch.Tensor:
     return out
 
 
-def _compact(
-    table: Any, indices: Any, wraps: bool = False
-) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """A plain table of the rows in use, and the indices into that."""
+class _Compact(NamedTuple):
+    """A plain table of the rows in use, the indices into that, and which rows those are."""
+
+    table: torch.Tensor
+    indices: torch.Tensor
+    rows: torch.Tensor
+
+    def put_back(self, target: Stored) -> Stored:
+        place = target._place
+        place.buffer.prepare_write()
+        for at, row in enumerate(self.rows.tolist()):
+            place.narrow(0, row, row + 1).write(self.table[at : at + 1], False)
+        return target
+
+
+def _compact(table: Any, indices: Any, wraps: bool = False) -> _Compact | None:
     if not (
         isinstance(table, Stored)
         and table.dim() > 0
@@ -67,19 +80,79 @@ def _compact(
     rows = unique.tolist()
     if rows[0] < 0 or rows[-1] >= size:
         raise IndexError(f"index out of range in self: '{place.buffer.name}' has {size} rows")
-    return _gather(place, rows), torch.empty_like(indices).copy_(inverse)
+    return _Compact(_gather(place, rows), torch.empty_like(indices).copy_(inverse), unique)
 
 
 def embedding(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     small = _compact(*args[:2])
-    return compute(func, args, kwargs) if small is None else func._op(*small)
+    return compute(func, args, kwargs) if small is None else func._op(*small[:2])
 
 
 def embedding_bag(func: Op, args: Arguments, kwargs: Keywords) -> Any:
-    # The maxima's rows and the padding row are named by their places in the whole table.
-    names_rows = (len(args) > 4 and args[4] == _BAG_OF_MAXIMA) or (len(args) > 8 and args[8] >= 0)
-    small = None if names_rows else _compact(*args[:2])
-    return compute(func, args if small is None else (*small, *args[2:]), kwargs)
+    """The padding row and the maxima's rows are named by their places in the table."""
+    table, indices, *rest = args
+    pad = rest[6] if len(rest) > 6 else -1
+    # An empty bag's maximum is in row 0.
+    named = indices.new_tensor([pad] * (pad >= 0) + [0] * (rest[2:3] == [_BAG_OF_MAXIMA]))
+    small = _compact(table, torch.cat([indices, named])) if indices.dim() == 1 else None
+    if small is None:
+        return compute(func, args, kwargs)
+    if pad >= 0:
+        rest[6] = int(small.indices[len(indices)])
+    *outs, maxima = compute(func, (small.table, small.indices[: len(indices)], *rest), kwargs)
+    if rest[2:3] == [_BAG_OF_MAXIMA]:
+        maxima = torch.where(maxima < 0, maxima, small.rows[maxima])
+    return *outs, maxima
+
+
+def renorm(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    """An embedding's max_norm."""
+    small = _compact(args[0], args[1], wraps=True) if _is_large_table(args[0]) else None
+    if small is None:
+        return mutate(func, args, kwargs)
+    func._op(*small[:2], *args[2:], **kwargs)
+    return small.put_back(args[0])
+
+
+def _is_large_table(table: Any) -> bool:
+    return isinstance(table, Stored) and table._place.is_large() and table.dim() > 1
+
+
+def _sparse(like: torch.Tensor, indices: torch.Tensor, values: torch.Tensor, size: Any) -> Any:
+    coalesced = like.is_coalesced()
+    return torch.sparse_coo_tensor(
+        indices, values, size, is_coalesced=coalesced, check_invariants=False
+    )
+
+
+def _compact_with(table: Any, sparse: Any) -> tuple[_Compact, torch.Tensor] | None:
+    """For the gradient of a sparse embedding, and what optimizers make of it."""
+    if not (
+        isinstance(sparse, torch.Tensor)
+        and sparse.is_sparse
+        and _is_large_table(table)
+        and (sparse.sparse_dim(), sparse.shape) == (1, table.shape)
+        and (small := _compact(table, sparse._indices()))
+    ):
+        return None
+    return small, _sparse(sparse, small.indices, sparse._values(), small.table.shape)
+
+
+def add_to(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    if (found := _compact_with(*args[:2])) is None:
+        return elementwise(func, args, kwargs)
+    small, sparse = found
+    func._op(small.table, sparse, *args[2:], **kwargs)
+    return small.put_back(args[0])
+
+
+def sparse_mask(func: Op, args: Arguments, kwargs: Keywords) -> Any:
+    table, mask = args
+    found = _compact_with(table, mask) if mask.is_sparse and mask.is_coalesced() else None
+    if found is None:
+        return compute(func, args, kwargs)
+    values = func._op(found[0].table, found[1])._values()
+    return _sparse(mask, mask._indices().clone(), values, mask.shape)
 
 
 def index(func: Op, args: Arguments, kwargs: Keywords) -> Any:

@@ -10,6 +10,7 @@ import torch
 
 from ._buffer import UPDATE, Buffer, Place
 from ._errors import OverBudget
+from ._steps import in_backward
 from ._tensor import Op, Stored
 
 Arguments = tuple[Any, ...]
@@ -46,6 +47,8 @@ def call(
 
 def decompose(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     """Under inference_mode. Views are tracked as for a plain weight, since matmul asks."""
+    if args and type(args[0]) is torch.Tensor and args[0].is_nested:  # It has kernels of its own.
+        return compute(func, args, kwargs)
     with torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
         return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
@@ -90,9 +93,14 @@ def catch_up(args: Arguments) -> None:
 def compute(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     catch_up(args)
     try:
-        return call(func, args, kwargs, _read)
+        out = call(func, args, kwargs, _read)
     except OverBudget as error:
         raise _for_whole_op(error, func, args, kwargs) from None
+    if in_backward():
+        nbytes = sum(t.numel() * t.itemsize for t in tensors_in([out], torch.Tensor))
+        for tensor in tensors_in(args)[:1]:
+            tensor._place.buffer.pool.heap.note_temporary(nbytes)
+    return out
 
 
 @functools.cache

@@ -239,7 +239,7 @@ def _assign_parameter(parameter: torch.nn.Parameter, value: torch.Tensor) -> Non
         value._place.buffer.keep()
         become(parameter, value)
     else:
-        _plain_data.__set__(parameter, value)
+        _plain_data.__set__(parameter, value.clone() if hasattr(value, "_goes_first") else value)
 
 
 def let_parameters_take_stored_data() -> None:
