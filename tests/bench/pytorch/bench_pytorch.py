@@ -126,7 +126,8 @@ def train_128(args):
         run(args, "train", model=fetch(GPT2), **on_nvme | {"tokens": 128, "warm_up": 0, "steps": 1})
     fused = {"contender": "spillway", "steps": 5}
     ours = {"spillway": fused, "spillway, AdamW not fused": fused | {"fused": False}}
-    got = fine_tune(args, 128, ours | peers)
+    resident = {"resident": {"contender": "resident", "limit": None, "steps": 5}}
+    got = fine_tune(args, 128, ours | peers | resident)
     own = got["spillway"]
     for name in peers:
         print(f"speed over {name}:", h.at_least(got[name]["seconds"] / own["seconds"], 2))
