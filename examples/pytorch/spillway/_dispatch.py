@@ -7,8 +7,9 @@ from typing import Any, NoReturn
 import torch
 
 from . import _copies, _rows, _views
-from ._elementwise import elementwise, equal, one_by_one, overwrite
+from ._elementwise import elementwise, equal, overwrite
 from ._errors import Unsupported
+from ._lists import one_by_one
 from ._run import compute, decompose, has_kernel, is_composite, mutate, written_arguments
 from ._tensor import Handler, Op, Stored
 

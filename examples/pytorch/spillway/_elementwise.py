@@ -25,7 +25,6 @@ from ._run import (
 from ._steps import in_backward
 from ._tensor import Op, Stored, wrap
 from ._tiles import cuts
-from ._updates import Update, can_put_off
 
 aten = torch.ops.aten
 
@@ -141,7 +140,7 @@ def _by_tiles(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> Any:
     return form
 
 
-def _stores_result(func: Op, pool: Pool) -> bool:
+def stores_result(func: Op, pool: Pool) -> bool:
     """Outside a forward pass, what has a weight's shape is made for every weight: an optimizer's
     temporaries, a penalty's terms, and gradients and their sums."""
     if in_backward():  # With gradients enabled, it may be a forward pass that runs again.
@@ -151,7 +150,7 @@ def _stores_result(func: Op, pool: Pool) -> bool:
 
 def _result_like(func: Op, model: Place, dtype: torch.dtype) -> torch.Tensor:
     pool = model.buffer.pool
-    if _stores_result(func, pool):
+    if stores_result(func, pool):
         return wrap(zeros(pool, f"temporary of {model.numel}", dtype, model.shape, model.stride))
     return torch.empty_strided(model.shape, model.stride, dtype=dtype, device=pool.device)
 
@@ -167,7 +166,7 @@ def _can_tile(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> bool
     )
 
 
-def _kept_like(model: Place, result: torch.Tensor) -> torch.Tensor:
+def kept_like(model: Place, result: torch.Tensor) -> torch.Tensor:
     pool = model.buffer.pool
     if pool.can_take(result) and result.shape == model.shape and model.numel > 1:
         return wrap(put(pool, f"temporary of {model.numel}", result))
@@ -181,12 +180,12 @@ def elementwise(func: Op, args: Arguments, kwargs: Keywords) -> Any:
             continue
         place = each._place
         if place.is_large() or place.end - place.begin >= _LEAST_STORED_RESULT_BYTES:
-            stores = whole is compute and _stores_result(func, place.buffer.pool)
+            stores = whole is compute and stores_result(func, place.buffer.pool)
             if (stores or place.is_large()) and _can_tile(func, args, kwargs, place):
                 return _by_tiles(func, args, kwargs, place)
             if stores:
                 out = compute(func, args, kwargs)
-                return mapped(functools.partial(_kept_like, place), out, torch.Tensor)
+                return mapped(functools.partial(kept_like, place), out, torch.Tensor)
     return whole(func, args, kwargs)
 
 
@@ -235,50 +234,3 @@ def equal(func: Op, args: Arguments, kwargs: Keywords) -> Any:
         func._op(a.elements(*cut).lease(), b.elements(*cut).lease())
         for cut in cuts(a.numel, a.buffer.pool.tile_elements)
     )
-
-
-@functools.cache
-def _is_elementwise(func: Op) -> bool:
-    name = func.name().partition(".")[0].removeprefix("aten::")
-    if name.startswith("_fused_") or name in ("_foreach_copy_", "_foreach_zero_"):
-        return True
-    single = getattr(aten, name.removeprefix("_foreach_"), None)
-    return (
-        name.startswith("_foreach_")
-        and name != "_foreach_max"
-        and single is not None
-        and any(torch.Tag.pointwise in getattr(single, each).tags for each in single.overloads())
-    )
-
-
-def _fused_update(func: Op, args: Arguments, kwargs: Keywords) -> None:
-    (Update if can_put_off(func, args, kwargs) else elementwise)(func, args, kwargs)
-
-
-def one_by_one(func: Op, args: Arguments, kwargs: Keywords) -> Any:
-    """An op over lists of parameters would lease the whole model at once."""
-    count = len(next(each for each in args if type(each) in (list, tuple)))
-    named = [(each.name, value) for each, value in zip(func._schema.arguments, args)]
-    lists = {
-        name
-        for name, value in [*named, *kwargs.items()]
-        if name == "scalars" or (type(value) in (list, tuple) and len(value) > 0)
-    }
-    if any(len(value) != count for name, value in [*named, *kwargs.items()] if name in lists):
-        raise RuntimeError(f"{func}: its lists must have the same number of elements")
-    run = elementwise if _is_elementwise(func) else mutate
-    if func.name().startswith("aten::_fused_") and not func._schema.returns:
-        run = _fused_update
-
-    def one(i: int) -> Any:
-        own = tuple(value[i : i + 1] if name in lists else value for name, value in named)
-        out = run(func, own, {k: v[i : i + 1] if k in lists else v for k, v in kwargs.items()})
-        for tensor in tensors_in(own)[:1] if type(out) is list else ():
-            if _stores_result(func, tensor._place.buffer.pool):  # Small ones add up too.
-                return [_kept_like(tensor._place, out[0])]
-        return out
-
-    outs = [one(i) for i in range(count)]
-    if type(outs[0]) is tuple:
-        return tuple([each for part in parts for each in part] for parts in zip(*outs))
-    return None if outs[0] is None else [out[0] for out in outs]

@@ -1,0 +1,257 @@
+"""The resident model's gradients, and the activations that they are made from."""
+
+import copy
+from functools import partial
+
+import pytest
+import spillway
+import torch
+from common import KIB, MIB, all_stored, assert_same, mlp, noise, tokens
+from torch import nn, optim
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = mlp(layers=2)
+
+    def forward(self, x):
+        for _ in range(3):
+            x = checkpoint(self.layer, x, use_reentrant=True)
+        return x
+
+
+def gradients(model, run):
+    run(model)
+    return [each.grad for each in model.parameters()]
+
+
+@pytest.mark.parametrize("make", [Twice, mlp])
+def test_a_gradient_arrives_twice(make_store, make):
+    def run(model):
+        loss = model(noise(64, 128).requires_grad_()).square().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    got = gradients(make_store(512 * KIB).offload(make()), run)
+    assert all_stored(got)
+    assert_same(got, gradients(make(), run))
+
+
+def test_saved_activations_keep_their_strides(make_store):
+    strides = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x, x.t(), x[1:, ::2], x[:1].expand(128, 128))
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            strides.append([each.stride() for each in context.saved_tensors])
+            return gradient * context.saved_tensors[1] + context.saved_tensors[2].sum()
+
+    class Square(nn.Sequential):
+        def forward(self, x):
+            x = Probe.apply(super().forward(x))
+            return x @ x.t()
+
+    def run(model):
+        model(noise(128, 128)).sum().backward()
+
+    store = make_store("2MiB")
+    stored = store.offload(Square(*mlp(layers=2)))
+    assert_same(gradients(stored, run), gradients(Square(*mlp(layers=2)), run))
+    assert strides[0] == strides[1]
+
+
+@pytest.mark.parametrize("convert_first", [False, True])
+def test_channels_last_and_batch_norm(make_store, convert_first):
+    torch.manual_seed(0)
+    resident = nn.Sequential(
+        *(m for _ in range(4) for m in (nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32)))
+    )
+    stored, store = copy.deepcopy(resident), make_store(256 * KIB)
+    if convert_first:
+        stored.to(memory_format=torch.channels_last)
+    store.offload(stored)
+    results = []
+    for model in (stored, resident):
+        model.to(memory_format=torch.channels_last)
+        out = model(noise(2, 32, 16, 16))
+        out.square().sum().backward()
+        optim.Adam(model.parameters()).step()
+        tensors = [out, *model.state_dict().values(), *(p.grad for p in model.parameters())]
+        results.append((tensors, [each.stride() for each in tensors]))
+    assert_same(results[0][0], results[1][0])
+    assert results[0][1] == results[1][1]
+
+
+def test_activations_go_to_the_store(make_store):
+    store = make_store("1MiB")
+    model = store.offload(mlp(width=16))
+    loss = model(noise(4096, 16)).sum()
+    assert store.stats()["bytes_written"] > 4.5 * MIB  # All but the budget, input and result.
+    loss.backward()
+
+
+def test_a_weight_changed_before_the_backward_pass_is_noticed(make_store):
+    model = make_store().offload(mlp(layers=2))
+    loss = model(noise(2, 128)).sum()
+    with torch.no_grad():
+        model[2].weight.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_a_new_parameter_that_is_used_before_the_call_gets_its_gradient(make_store):
+    def run(model):
+        model.prompt = nn.Parameter(noise(128))
+        model(noise(2, 128) + model.prompt).sum().backward()
+
+    stored = make_store().offload(mlp(layers=2))
+    assert_same(gradients(stored, run), gradients(mlp(layers=2), run))
+
+
+def test_offloading_between_the_passes_is_refused(make_store):
+    model = mlp(layers=2)
+    loss = model(noise(2, 128)).sum()
+    make_store().offload(model)
+    with pytest.raises(spillway.Unsupported, match="forward pass again"):
+        loss.backward()
+    model(noise(2, 128)).sum().backward()
+    assert all_stored(each.grad for each in model.parameters())
+
+
+def test_a_gradient_penalty(make_store):
+    def run(model):
+        x = noise(100, 64).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+
+    assert_same(gradients(make_store(512 * KIB).offload(mlp(64)), run), gradients(mlp(64), run))
+
+
+class Binary(nn.Tanh):
+    def forward(self, x):
+        x = super().forward(x)
+        x.data = x.data.sign()
+        return x
+
+
+class Clamped(nn.Tanh):
+    def forward(self, x):
+        x = super().forward(x)
+        other = x.exp().sin()
+        x.data.clamp_(-0.1, 0.1)
+        return x + other
+
+
+@pytest.mark.parametrize("make", [nn.RReLU, partial(nn.RReLU, inplace=True), Binary, Clamped])
+def test_an_activation_that_changes_after_it_is_saved(make_store, make):
+    def model():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(128, 128), make(), nn.Linear(128, 128), make())
+
+    def run(model):
+        model(noise(64, 128)).square().sum().backward()
+
+    assert_same(gradients(make_store().offload(model()), run), gradients(model(), run))
+
+
+def test_an_activation_that_changes_after_the_call(make_store):
+    def run(model):
+        x = noise(64, 128)
+        first, second = model(x), model(2 * x)
+        for each in (x, first):
+            each.data.clamp_(-0.01, 0.01)
+        (first + second).square().sum().backward()
+
+    assert_same(gradients(make_store().offload(mlp(layers=2)), run), gradients(mlp(layers=2), run))
+
+
+@pytest.mark.parametrize("next_comes", ["call", "backward"])
+def test_a_saved_result_goes_to_the_store_once_it_is_let_go(make_store, next_comes):
+    model = make_store("8MiB").offload(mlp(width=16, layers=1))
+    result = model(noise(4096, 16))
+    memory, loss = StorageWeakRef(result.untyped_storage()), result.sum()
+    del result
+    assert not memory.expired()
+    model(noise(1, 16)) if next_comes == "call" else loss.backward(retain_graph=True)
+    assert memory.expired()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "options", [{}, {"padding_idx": 7}, {"padding_idx": 1}, {"scale_grad_by_freq": True}]
+)
+def test_the_gradient_of_a_large_table(make_store, options, dtype):
+    ids = torch.cat([tokens(300, vocabulary=40), tokens(300, vocabulary=5000)]).view(3, 200)
+
+    def run(model):
+        for part in (ids, ids.t()[:9].int()):
+            model(part).sin().sum().backward()
+
+    plain = nn.Embedding(5000, 77, **options).to(dtype)
+    stored = make_store(256 * KIB).offload(copy.deepcopy(plain))
+    assert_same(gradients(stored, run), gradients(plain, run))
+
+
+class Products(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        shapes = [(300, 64), (300, 200), (70, 200), (70,), (300, 64)]
+        self.w = nn.ParameterList(noise(*shape).to(dtype) / 8 for shape in shapes)
+
+    def forward(self, x):
+        x = (self.w[0] @ x.t()).t().tanh() @ self.w[1]
+        return torch.addmm(self.w[3], x, self.w[2].t(), alpha=0.3)[:, :64] @ self.w[4].t()
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, torch.complex64, "autocast"])
+def test_large_gradients_of_products(make_store, kind):
+    dtype = torch.float32 if kind == "autocast" else kind
+
+    def run(model):
+        for seed in range(2):
+            with torch.autocast("cpu", torch.bfloat16, enabled=kind == "autocast"):
+                out = model(noise(90, 64, seed=seed).to(dtype))
+            out.abs().sum().backward()
+
+    stored = make_store(1280 * KIB if kind == torch.complex64 else 640 * KIB).offload(
+        Products(dtype)
+    )
+    assert_same(gradients(stored, run), gradients(Products(dtype), run))
+
+
+def test_a_penalty_on_the_weights(make_store):
+    def run(model):
+        terms = [(p - 0.1).pow(2).sum() + p.norm() + p.abs().mean() for p in model.parameters()]
+        (model(noise(3, 128)).sum() + sum(terms)).backward()
+
+    assert_same(gradients(make_store(512 * KIB).offload(mlp()), run), gradients(mlp(), run))
+
+
+def test_a_backward_function_may_keep_what_it_saved(make_store):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(2 * x)
+            return x.square().sum()
+
+        @staticmethod
+        def backward(context, _):
+            return context.saved_tensors[0]
+
+    class Model(nn.Linear):
+        def forward(self, x):
+            return Square.apply(x)
+
+    model = make_store().offload(Model(1, 1))
+    inputs = [noise(128, 64, seed=seed).requires_grad_() for seed in range(60)]
+    for x in inputs:
+        model(x).backward()
+    assert_same([x.grad for x in inputs], [2 * x for x in inputs])
