@@ -148,10 +148,15 @@ def stores_result(func: Op, pool: Pool) -> bool:
     return pool.can_swap and not pool.steps.local.in_call and not is_loading()
 
 
+def _result_name(model: Place) -> str:
+    """Plans know a result by its name, which is the same in every step."""
+    return f"temporary of {model.numel}"
+
+
 def _result_like(func: Op, model: Place, dtype: torch.dtype) -> torch.Tensor:
     pool = model.buffer.pool
     if stores_result(func, pool):
-        return wrap(zeros(pool, f"temporary of {model.numel}", dtype, model.shape, model.stride))
+        return wrap(zeros(pool, _result_name(model), dtype, model.shape, model.stride))
     return torch.empty_strided(model.shape, model.stride, dtype=dtype, device=pool.device)
 
 
@@ -169,7 +174,7 @@ def _can_tile(func: Op, args: Arguments, kwargs: Keywords, model: Place) -> bool
 def kept_like(model: Place, result: torch.Tensor) -> torch.Tensor:
     pool = model.buffer.pool
     if pool.can_take(result) and result.shape == model.shape and model.numel > 1:
-        return wrap(put(pool, f"temporary of {model.numel}", result))
+        return wrap(put(pool, _result_name(model), result))
     return result
 
 

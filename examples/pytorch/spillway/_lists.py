@@ -51,9 +51,9 @@ def one_by_one(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     def one(i: int) -> Any:
         own = tuple(value[i : i + 1] if name in lists else value for name, value in named)
         out = run(func, own, {k: v[i : i + 1] if k in lists else v for k, v in kwargs.items()})
-        for tensor in tensors_in(own)[:1] if type(out) is list else ():
-            if stores_result(func, tensor._place.buffer.pool):  # Small ones add up too.
-                return [kept_like(tensor._place, out[0])]
+        stored = tensors_in(own) if type(out) is list else []
+        if stored and stores_result(func, stored[0]._place.buffer.pool):  # Small ones add up too.
+            return [kept_like(stored[0]._place, out[0])]
         return out
 
     outs = [one(i) for i in range(count)]

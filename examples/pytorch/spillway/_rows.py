@@ -92,15 +92,16 @@ def embedding_bag(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     """The padding row and the maxima's rows are named by their places in the table."""
     table, indices, *rest = args
     pad = rest[6] if len(rest) > 6 else -1
+    of_maxima = len(rest) > 2 and rest[2] == _BAG_OF_MAXIMA
     # An empty bag's maximum is in row 0.
-    named = indices.new_tensor([pad] * (pad >= 0) + [0] * (rest[2:3] == [_BAG_OF_MAXIMA]))
+    named = indices.new_tensor([pad] * (pad >= 0) + [0] * of_maxima)
     small = _compact(table, torch.cat([indices, named])) if indices.dim() == 1 else None
     if small is None:
         return compute(func, args, kwargs)
     if pad >= 0:
         rest[6] = int(small.indices[len(indices)])
     *outs, maxima = compute(func, (small.table, small.indices[: len(indices)], *rest), kwargs)
-    if rest[2:3] == [_BAG_OF_MAXIMA]:
+    if of_maxima:
         maxima = torch.where(maxima < 0, maxima, small.rows[maxima])
     return *outs, maxima
 
