@@ -271,7 +271,14 @@ TEST_CASE("a demand read overtakes a hundred queued prefetches") {
   for (std::size_t i = 0; i < 100; ++i) store.prefetch(weights.ids[i]);
   bool right = false;
   std::thread reader([&] { right = weights.check(store, 100); });
-  while (store.stats().demand_fetches == 0) std::this_thread::yield();
+  // A fetch is counted before it is queued, but a stall only once its reader has slept. A copy that
+  // needs no drive wakes the reader, which counts its stall so far and sleeps again.
+  const TensorId zero = store.create("zero", DType::u8, {1});
+  wait_until([&] {
+    std::array<std::byte, 1> copy{};
+    store.copy_out(zero, copy);
+    return store.stats().stall_seconds > 0;
+  });
   stalled.unlock();
   reader.join();
   CHECK(right);
