@@ -98,11 +98,19 @@ def test_activations_go_to_the_store(make_store):
     loss.backward()
 
 
-def test_a_weight_changed_before_the_backward_pass_is_noticed(make_store):
-    model = make_store().offload(mlp(layers=2))
-    loss = model(noise(2, 128)).sum()
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("edit", ["add_", "foreach", "foreach with a plain tensor"])
+def test_a_weight_changed_before_the_backward_pass_is_noticed(make_store, edit, stored):
+    model = make_store().offload(mlp(layers=2)) if stored else mlp(layers=2)
+    x = noise(2, 128)
+    loss = model(x).sum()
     with torch.no_grad():
-        model[2].weight.add_(1)
+        if edit == "add_":
+            model[2].weight.add_(1)
+        elif edit == "foreach":
+            torch._foreach_mul_([model[2].weight], 2)
+        else:
+            torch._foreach_add_([x], [model[0].bias])
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
 
@@ -255,3 +263,49 @@ def test_a_backward_function_may_keep_what_it_saved(make_store):
     for x in inputs:
         model(x).backward()
     assert_same([x.grad for x in inputs], [2 * x for x in inputs])
+
+
+def test_a_checkpointed_block_gets_plain_inputs(make_store):
+    class Block(nn.Linear):
+        def block(self, x, lengths):
+            assert type(x) is torch.Tensor and x.data_ptr() != 0
+            rows = max(lengths.tolist())
+            return super().forward(x.as_strided((rows, 128), (64, 1), x.storage_offset()))
+
+        def forward(self, x):
+            return checkpoint(self.block, x[1:], torch.tensor([3, 2]), use_reentrant=False)
+
+    def run(model):
+        model(noise(64, 128)).sum().backward()
+
+    plain = Block(128, 128)
+    stored = make_store(512 * KIB).offload(copy.deepcopy(plain))
+    assert_same(gradients(stored, run), gradients(plain, run))
+
+
+def test_a_hook_sees_what_its_node_saved_as_a_plain_tensor(make_store):
+    x, seen = noise(64, 128), []
+    out = make_store(512 * KIB).offload(nn.Linear(128, 128))(x)
+    node = out.grad_fn
+    node.register_prehook(lambda _: seen.append(node._saved_mat1.tolist()))
+    out.sum().backward()
+    assert seen == [x.tolist()]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_terms_that_wait_for_each_other(make_store, autocast):
+    def make():
+        torch.manual_seed(0)
+        convolutions = (nn.Conv1d(32, 32, 3, padding=1) for _ in range(4))
+        return nn.Sequential(*convolutions, *mlp(layers=3))
+
+    def run(model):
+        weights, x = list(model.parameters()), noise(2, 32, 128).requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            outs = model(x), model(2 * x), checkpoint(model, 3 * x, use_reentrant=False)
+        loss = sum(out.sin().sum() for out in outs) + sum(each.sum() for each in weights)
+        returned = torch.autograd.grad(loss, weights, retain_graph=True)
+        loss.backward()
+        return returned, [each.grad for each in weights]
+
+    assert_same(run(make_store(512 * KIB).offload(make())), run(make()))

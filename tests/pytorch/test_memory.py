@@ -7,6 +7,7 @@ import torch
 from common import MIB, both, growth_of, save_seeded, size_of, tokens
 from test_training import trainer_for
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 BUDGET = 8 * MIB
 
@@ -43,10 +44,10 @@ def test_autocast_keeps_no_copy_of_the_weights(make_store, folder):
 
 def test_trainer_trains_resumes_and_loads_its_best_model(make_store, folder, tmp_path):
     best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
-    for checkpoint in (None, str(tmp_path / "checkpoint-2")):
+    for saved in (None, str(tmp_path / "checkpoint-2")):
         model = both(make_store(BUDGET), folder)[0]
         trainer = trainer_for(model, tmp_path, **best)
-        assert_small(model, lambda: trainer.train(checkpoint))  # noqa: B023
+        assert_small(model, lambda: trainer.train(saved))  # noqa: B023
 
 
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
@@ -81,6 +82,29 @@ def test_what_a_program_computes_for_every_weight(make_store):
     assert_small(model, step)
 
 
+@pytest.mark.parametrize("how", ["twice", "checkpointed", "returned", "penalty", "slope"])
+def test_gradients_that_wait_inside_autograd(make_store, how):
+    store = make_store(BUDGET)
+    pairs = ((store.offload(nn.Conv1d(160, 160, 3, padding=1)), nn.Tanh()) for _ in range(200))
+    model = store.offload(nn.Sequential(*(each for pair in pairs for each in pair)))  # 59 MiB
+    weights, x = list(model.parameters()), torch.ones(1, 160, 2, requires_grad=True)
+    loss = checkpoint(model, x, use_reentrant=False).sum() if how == "checkpointed" else 0
+
+    def step():
+        total = loss + model(x).sum()
+        if how == "returned":
+            return torch.autograd.grad(total, weights)
+        if how == "twice":
+            total += model(x).sum()
+        elif how == "penalty":
+            total += sum(nn.functional.mse_loss(each, each.detach() / 2) for each in weights)
+        elif how == "slope":
+            total = torch.autograd.grad(total, x, create_graph=True)[0].square().sum()
+        return total.backward()
+
+    assert_small(model, step)
+
+
 def largest_allocation(work):
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
@@ -102,3 +126,9 @@ def test_a_large_gradient_is_never_outside_the_budget(make_store, tied):
     make_store("64MiB").offload(model)
     loss = model(tokens(4, vocabulary=50_000)).sum()
     assert 0 < largest_allocation(loss.backward) < 8 * MIB
+
+
+def test_the_gradient_of_a_table_with_every_row_in_use(make_store):
+    model = make_store("256MiB").offload(nn.Embedding(4096, 1024))
+    loss = model(torch.arange(4096)).sum()
+    assert largest_allocation(loss.backward) <= 2 * model.weight.nbytes

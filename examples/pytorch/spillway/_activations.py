@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
+from types import FrameType
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 
 from ._buffer import Place, put
 from ._errors import OverBudget
 from ._gradients import towards_store
 from ._pool import Pool
+from ._steps import in_backward
 from ._tensor import Stored, never_compiled
 
 _LEAST_ACTIVATION_BYTES = 16 << 10
 
 
-def _is_for_one_op() -> bool:
-    """A new graph, or the program's own code, might keep a lease for good."""
-    node = torch._C._current_autograd_node()
-    return not (node is None or torch.is_grad_enabled() or isinstance(node, BackwardCFunction))
+def _is_for_one_op(asker: FrameType | None) -> bool:
+    """Whether autograd itself asks for a saved tensor. A new graph or any Python code, such as a
+    checkpoint that runs again, might keep it for good or look inside it."""
+    by_engine = asker is None or asker.f_code is torch.autograd.graph._engine_run_backward.__code__
+    return by_engine and in_backward() and not torch.is_grad_enabled()
 
 
 class _Saved:
@@ -35,7 +38,7 @@ class _Saved:
         self.tensor: torch.Tensor | None = tensor if isinstance(tensor, Stored) else tensor.detach()
         self.version = tensor._version
 
-    def unpack(self) -> torch.Tensor:
+    def unpack(self, may_lease: bool) -> torch.Tensor:
         if (tensor := self.tensor) is not None:
             if tensor._version != self.version:  # Autograd leaves this check to hooks.
                 raise RuntimeError(
@@ -48,7 +51,7 @@ class _Saved:
         place = self.place
         whole = place.buffer.flat(place.dtype)
         memory = None
-        if not whole.is_large() and _is_for_one_op():
+        if may_lease and not whole.is_large():
             with contextlib.suppress(OverBudget):
                 memory = whole.lease()
         if memory is None:
@@ -89,7 +92,9 @@ class _Activations(torch.autograd.graph.saved_tensors_hooks):
         if self._waiting and not self._pool.steps.local.in_call:
             self._copy_waiting()
             self._waiting.clear()  # The backward pass frees the rest.
-        return towards_store(saved.unpack())
+        if _is_for_one_op(sys._getframe().f_back):
+            return towards_store(saved.unpack(may_lease=True))
+        return saved.unpack(may_lease=False)
 
     @never_compiled
     def _pack(self, tensor: torch.Tensor) -> _Saved:

@@ -31,6 +31,8 @@ _BY_NAME: dict[str, Handler] = {
     "aten::cat": _copies.join,
     "aten::stack": _copies.join,
     "aten::equal": equal,
+    "aten::masked_fill_.Scalar": elementwise,
+    "aten::masked_fill_.Tensor": elementwise,
     "aten::copy_": overwrite,
     "aten::zero_": overwrite,
     "aten::fill_.Scalar": overwrite,

@@ -28,7 +28,6 @@ from ._tiles import cuts
 
 aten = torch.ops.aten
 
-_LEAST_STORED_RESULT_BYTES = 1 << 20
 # Tiles are contiguous, and some other ops choose their kernel or their result's strides by that.
 _FOR_ANY_STRIDES = {
     *("add", "sub", "mul", "div", "addcmul", "addcdiv", "lerp", "sqrt", "rsqrt", "reciprocal"),
@@ -184,7 +183,7 @@ def elementwise(func: Op, args: Arguments, kwargs: Keywords) -> Any:
         if not isinstance(each, Stored):
             continue
         place = each._place
-        if place.is_large() or place.end - place.begin >= _LEAST_STORED_RESULT_BYTES:
+        if place.end - place.begin >= place.buffer.pool.least_kept_bytes:
             stores = whole is compute and stores_result(func, place.buffer.pool)
             if (stores or place.is_large()) and _can_tile(func, args, kwargs, place):
                 return _by_tiles(func, args, kwargs, place)

@@ -14,14 +14,13 @@ from ._errors import OverBudget
 from ._recipe import RowsAmongZeros
 from ._run import Arguments, Keywords, call
 from ._tensor import Op, Stored, never_compiled, wrap
+from ._waiting import weight_behind
 
 aten = torch.ops.aten
 
-_LEAST_DIRECT_BYTES = 1 << 20  # A smaller gradient is cheaper to copy.
 # Autograd's nodes that make a weight's gradient from a saved tensor, with their inputs that may be
-# that weight; and those that may lie between.
+# that weight.
 _MAKERS = {"MmBackward0": (0, 1), "AddmmBackward0": (1, 2), "EmbeddingBackward0": (0,)}
-_PASSERS = {"TBackward0", "ToCopyBackward0"}
 
 
 @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
@@ -110,16 +109,10 @@ class _Factor(torch.Tensor):
 def towards_store(saved: torch.Tensor) -> torch.Tensor:
     """What to give autograd for a plain tensor that it has saved, and now asks for."""
     node = torch._C._current_autograd_node()
-    if node is None or torch.is_grad_enabled() or saved.is_complex():
+    if node is None or saved.is_complex() or not saved.numel():
         return saved
     for position in _MAKERS.get(node.name(), ()):
-        source = node.next_functions[position][0]
-        while source is not None and source.name() in _PASSERS:
-            source = source.next_functions[0][0]
-        weight = getattr(source, "variable", None)
-        if isinstance(weight, Stored):
-            buffer = weight._place.buffer
-            worth_it = weight.nbytes >= _LEAST_DIRECT_BYTES or weight._place.is_large()
-            if worth_it and buffer.pool.can_swap and buffer.pool.can_take(saved) and saved.numel():
-                return cast(torch.Tensor, _Factor(saved, buffer))
+        weight = weight_behind(node.next_functions[position][0])
+        if weight is not None and weight.pool.can_take(saved):
+            return cast(torch.Tensor, _Factor(saved, weight))
     return saved

@@ -18,7 +18,8 @@ from ._errors import Unsupported
 from ._linear import LinearWeight
 from ._loading import in_place, is_loading
 from ._replace import replace
-from ._tensor import Stored, let_parameters_take_stored_data
+from ._tensor import Stored, let_tensors_take_stored_data
+from ._waiting import store_waiting_terms
 
 
 def _save_safetensors_by_tiles() -> None:
@@ -35,6 +36,11 @@ def _save_safetensors_by_tiles() -> None:
 def _open_archive(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(args[0], str | os.PathLike):
         _saving.make_way(args[0])
+    return wrapped(*args, **kwargs)
+
+
+def _run_backward(wrapped: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    store_waiting_terms(args[0], kwargs.get("accumulate_grad", True))
     return wrapped(*args, **kwargs)
 
 
@@ -74,7 +80,7 @@ def _patch_warm_up(name: str, module: ModuleType) -> None:
 
 @functools.cache
 def install() -> None:
-    let_parameters_take_stored_data()
+    let_tensors_take_stored_data()
     torch.nn.modules.module.register_module_parameter_registration_hook(_modules.note_registration)
     torch.nn.modules.module.register_module_module_registration_hook(_modules.note_registration)
     optimizer.register_optimizer_step_pre_hook(_optimizers.before_optimizer)
@@ -84,6 +90,7 @@ def install() -> None:
     _foreach_utils._foreach_supported_types += [Stored, LinearWeight]
     _save_safetensors_by_tiles()
     wrapt.wrap_function_wrapper(torch.serialization, "_open_zipfile_writer", _open_archive)
+    wrapt.wrap_function_wrapper(torch.autograd, "_engine_run_backward", _run_backward)
     replicas = torch.nn.parallel.DistributedDataParallel
     wrapt.wrap_function_wrapper(replicas, "__init__", _refuse_replicas)
     wrapt.register_post_import_hook(_patch_trainer, "transformers.trainer")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ._elementwise import elementwise, kept_like, stores_result
-from ._run import Arguments, Keywords, mutate, tensors_in
+from ._run import Arguments, Keywords, mutate, tensors_in, written_by
 from ._tensor import Op
 from ._updates import Update, can_put_off
 
@@ -20,7 +20,7 @@ def _is_elementwise(func: Op) -> bool:
     name = func.name().partition(".")[0].removeprefix("aten::")
     if name.startswith("_fused_") or name in ("_foreach_copy_", "_foreach_zero_"):
         return True
-    single = getattr(aten, name.removeprefix("_foreach_"), None)
+    single = getattr(aten, name.removeprefix("_foreach_").removesuffix("_"), None)
     return (
         name.startswith("_foreach_")
         and name != "_foreach_max"
@@ -56,6 +56,8 @@ def one_by_one(func: Op, args: Arguments, kwargs: Keywords) -> Any:
             return [kept_like(stored[0]._place, out[0])]
         return out
 
+    if func.name().startswith("aten::_foreach_"):  # Autograd leaves this to their kernels.
+        torch.autograd.graph.increment_version(written_by(func, args, kwargs, torch.Tensor))
     outs = [one(i) for i in range(count)]
     if type(outs[0]) is tuple:
         return tuple([each for part in parts for each in part] for parts in zip(*outs))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ._buffer import Buffer
 
 _LARGEST_TILE_BYTES = 16 << 20
+_ALWAYS_KEPT_BYTES = 1 << 20
 
 
 class Pool:
@@ -59,6 +60,8 @@ class Pool:
         self.whole_bytes = self.budget // 16
         tile_bytes = max(min(self.whole_bytes, _LARGEST_TILE_BYTES), 2048)
         self.tile_elements = 1 << (tile_bytes // 4).bit_length() - 1
+        # A smaller temporary of a weight is not worth storing, even if every weight has one.
+        self.least_kept_bytes = min(self.budget // 256, _ALWAYS_KEPT_BYTES)
 
         self.heap = Heap(min(max(budget // 5, 8 << 20), 256 << 20))
         self.lock = threading.RLock()

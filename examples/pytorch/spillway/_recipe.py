@@ -44,12 +44,14 @@ class RowsAmongZeros(Recipe):
 
     def fill(self, out: torch.Tensor, first: int, record: bool = False) -> None:
         width = self.values.shape[1]
-        begin = bisect.bisect_left(self.rows, first // width)
-        end = bisect.bisect_right(self.rows, (first + len(out) - 1) // width)
-        starts = torch.tensor(self.rows[begin:end], dtype=torch.int64, device=out.device) * width
-        places = (starts - first)[:, None] + torch.arange(width, device=out.device)
-        inside = (places >= 0) & (places < len(out))
-        out.zero_()[places[inside]] = self.values[begin:end][inside]
+        top, skip = divmod(first, width)
+        count = -(-(skip + len(out)) // width)
+        begin, end = (bisect.bisect_left(self.rows, row) for row in (top, top + count))
+        rows = torch.tensor(self.rows[begin:end], dtype=torch.int64, device=out.device) - top
+        flat = out if count * width == len(out) else out.new_empty(count * width)
+        flat.zero_().view(count, width).index_copy_(0, rows, self.values[begin:end])
+        if flat is not out:
+            out.copy_(flat[skip : skip + len(out)])
 
 
 class Joined(Recipe):

@@ -67,7 +67,6 @@ def _compact(table: Any, indices: Any, wraps: bool = False) -> _Compact | None:
         and table.is_contiguous()
         and indices is not None
         and indices.dtype in (torch.int32, torch.int64)
-        and indices.numel() > 0
     ):
         return None
     place, size = table._place, table.shape[0]
@@ -78,7 +77,7 @@ def _compact(table: Any, indices: Any, wraps: bool = False) -> _Compact | None:
         indices = torch.where(indices < 0, indices + size, indices)
     unique, inverse = torch.unique(indices, return_inverse=True)
     rows = unique.tolist()
-    if rows[0] < 0 or rows[-1] >= size:
+    if rows and (rows[0] < 0 or rows[-1] >= size):
         raise IndexError(f"index out of range in self: '{place.buffer.name}' has {size} rows")
     return _Compact(_gather(place, rows), torch.empty_like(indices).copy_(inverse), unique)
 

@@ -96,10 +96,10 @@ def compute(func: Op, args: Arguments, kwargs: Keywords) -> Any:
         out = call(func, args, kwargs, _read)
     except OverBudget as error:
         raise _for_whole_op(error, func, args, kwargs) from None
-    if in_backward():
+    if in_backward() or torch.is_grad_enabled():
         nbytes = sum(t.numel() * t.itemsize for t in tensors_in([out], torch.Tensor))
         for tensor in tensors_in(args)[:1]:
-            tensor._place.buffer.pool.heap.note_temporary(nbytes)
+            tensor._place.buffer.pool.heap.note_temporary(nbytes + tensor.nbytes)  # Or its scratch.
     return out
 
 

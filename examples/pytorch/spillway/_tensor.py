@@ -234,14 +234,24 @@ def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
         tensor.grad = gradient.to(tensor.device, tensor.dtype)
 
 
-def _assign_parameter(parameter: torch.nn.Parameter, value: torch.Tensor) -> None:
-    if isinstance(value, Stored):
-        value._place.buffer.keep()
-        become(parameter, value)
-    else:
-        _plain_data.__set__(parameter, value.clone() if hasattr(value, "_goes_first") else value)
+class _Data:
+    """Tensor.data, but for a stored value. PyTorch would copy its shell, which has no memory."""
+
+    @never_compiled
+    def __get__(self, tensor: torch.Tensor | None, cls: type | None = None) -> Any:
+        return _plain_data.__get__(tensor, cls)
+
+    @never_compiled
+    def __set__(self, tensor: torch.Tensor, value: Any) -> None:
+        is_ordinary = type(tensor) is torch.Tensor or isinstance(tensor, torch.nn.Parameter)
+        if isinstance(value, Stored) and is_ordinary and tensor.is_leaf:
+            value._place.buffer.keep()
+            become(tensor, value)
+        elif isinstance(value, Stored):
+            _plain_data.__set__(tensor, value.plain())
+        else:
+            _plain_data.__set__(tensor, value.clone() if hasattr(value, "_goes_first") else value)
 
 
-def let_parameters_take_stored_data() -> None:
-    """PyTorch refuses `plain.data = stored`, which peft and others do."""
-    torch.nn.Parameter.data = property(_plain_data.__get__, _assign_parameter)  # type: ignore[assignment]
+def let_tensors_take_stored_data() -> None:
+    torch.Tensor.data = _Data()  # type: ignore[assignment]
