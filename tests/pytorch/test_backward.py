@@ -208,6 +208,15 @@ def test_the_gradient_of_a_large_table(make_store, options, dtype):
     assert_same(gradients(stored, run), gradients(plain, run))
 
 
+def test_the_gradient_of_a_table_whose_rows_span_several_tiles(make_store):
+    def run(model):
+        model(torch.tensor([0, 2, 2, 4])).sin().sum().backward()
+
+    plain = nn.Embedding(5, 10_001)
+    stored = make_store(256 * KIB).offload(copy.deepcopy(plain))
+    assert_same(gradients(stored, run), gradients(plain, run))
+
+
 class Products(nn.Module):
     def __init__(self, dtype):
         super().__init__()

@@ -182,6 +182,16 @@ def test_torch_compile(make_store, mode):
             assert_same(stored(noise(2, 128, seed=seed)), mlp(layers=6)(noise(2, 128, seed=seed)))
 
 
+def test_plain_code_compiles_whole_beside_a_store(make_store):
+    def work(x):
+        return x.data.sin() + x
+
+    make_store()
+    torch.compiler.reset()
+    assert_same(torch.compile(work, backend="aot_eager", fullgraph=True)(noise(4)), work(noise(4)))
+    assert torch.Tensor.data is torch._C.TensorBase.data  # Other libraries compare with it.
+
+
 def test_distributed_data_parallel_is_refused(make_store):
     with pytest.raises(spillway.Unsupported, match="DistributedDataParallel"):
         nn.parallel.DistributedDataParallel(make_store().offload(mlp(layers=1)))

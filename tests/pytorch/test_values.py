@@ -190,6 +190,23 @@ def test_assigning_data(make_store):
     assert_same(*outputs)
 
 
+def test_any_tensor_takes_stored_data(make_store):
+    outputs = []
+    for model in (make_store(256 * KIB).offload(mlp(layers=2)), mlp(layers=2)):
+        weight, average, alias = model[0].weight, noise(128, 128), torch.empty(0)
+        model.register_buffer("mask", torch.ones(128, 128))
+        x = noise(128, 128).requires_grad_()
+        activation = 2 * x
+        for _ in range(2):
+            average.data = 0.9 * average.data + 0.1 * weight.data
+        model.mask.data = (weight.abs() > 0.03).float()
+        alias.data, activation.data = weight.data, weight.data.sign()
+        weight.data.mul_(model.mask)
+        activation.square().sum().backward()
+        outputs.append((average, alias, x.grad, model.state_dict()))
+    assert_same(*outputs)
+
+
 def test_offloading_twice(make_store):
     store, encoder = make_store("4MiB"), mlp()
     first = store.offload(nn.Sequential(encoder, nn.ReLU()))
@@ -314,6 +331,8 @@ TABLES = {
     "sparse, Adam": (nn.Embedding, {"sparse": True}, torch.optim.SparseAdam),
     "sparse, Adagrad": (nn.EmbeddingBag, {"sparse": True}, torch.optim.Adagrad),
     "max_norm": (nn.Embedding, {"max_norm": 8.0}, torch.optim.Adam),
+    "Rprop": (nn.Embedding, {}, torch.optim.Rprop),
+    "Adamax over lists": (nn.Embedding, {}, partial(torch.optim.Adamax, foreach=True)),
     "padding": (nn.EmbeddingBag, {"padding_idx": 5}, torch.optim.Adam),
     "unused padding": (nn.EmbeddingBag, {"padding_idx": -1, "mode": "sum"}, torch.optim.Adam),
     "maxima": (nn.EmbeddingBag, {"mode": "max"}, torch.optim.Adam),
@@ -335,6 +354,21 @@ def test_the_options_of_a_table_larger_than_the_budget(make_store, name):
             optimizer.step()
             optimizer.zero_grad()
     assert_same((outs[0], models[0].weight), (outs[1], plain.weight))
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "SparseAdam"])
+@pytest.mark.parametrize("ids", [[], [3, 3]])
+@pytest.mark.parametrize("make", [nn.Embedding, nn.EmbeddingBag])
+def test_a_batch_that_uses_no_row_of_a_large_table(make_store, make, ids, name):
+    plain = make(5000, 64, sparse=True, padding_idx=3, max_norm=1.0)
+    bags = (torch.tensor([0]),) if make is nn.EmbeddingBag else ()
+    outputs = []
+    for model in (make_store(256 * KIB).offload(copy.deepcopy(plain)), plain):
+        out = model(torch.tensor(ids, dtype=torch.long), *bags)
+        out.sum().backward()
+        getattr(torch.optim, name)(model.parameters()).step()
+        outputs.append((out, model.weight))
+    assert_same(*outputs)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad, torch.inference_mode])

@@ -44,14 +44,17 @@ class RowsAmongZeros(Recipe):
 
     def fill(self, out: torch.Tensor, first: int, record: bool = False) -> None:
         width = self.values.shape[1]
-        top, skip = divmod(first, width)
-        count = -(-(skip + len(out)) // width)
-        begin, end = (bisect.bisect_left(self.rows, row) for row in (top, top + count))
-        rows = torch.tensor(self.rows[begin:end], dtype=torch.int64, device=out.device) - top
-        flat = out if count * width == len(out) else out.new_empty(count * width)
-        flat.zero_().view(count, width).index_copy_(0, rows, self.values[begin:end])
-        if flat is not out:
-            out.copy_(flat[skip : skip + len(out)])
+        out.zero_()
+        head = min(-first % width, len(out))
+        tail = len(out) - (len(out) - head) % width
+        # The end of a row, whole rows, and the start of a row.
+        for low, high in (0, head), (head, tail), (tail, len(out)):
+            if low < high:
+                top, skip = divmod(first + low, width)
+                part = out[low:high].view(-1, min(width, high - low))
+                begin, end = (bisect.bisect_left(self.rows, row) for row in (top, top + len(part)))
+                rows = torch.tensor(self.rows[begin:end], dtype=torch.int64, device=out.device)
+                part.index_copy_(0, rows - top, self.values[begin:end, skip : skip + part.shape[1]])
 
 
 class Joined(Recipe):

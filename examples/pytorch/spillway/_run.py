@@ -96,10 +96,14 @@ def compute(func: Op, args: Arguments, kwargs: Keywords) -> Any:
         out = call(func, args, kwargs, _read)
     except OverBudget as error:
         raise _for_whole_op(error, func, args, kwargs) from None
-    if in_backward() or torch.is_grad_enabled():
+    if in_backward():
         nbytes = sum(t.numel() * t.itemsize for t in tensors_in([out], torch.Tensor))
         for tensor in tensors_in(args)[:1]:
-            tensor._place.buffer.pool.heap.note_temporary(nbytes + tensor.nbytes)  # Or its scratch.
+            tensor._place.buffer.pool.heap.note_temporary(nbytes)
+    elif torch.is_grad_enabled():
+        for tensor in tensors_in(args)[:1]:
+            if not (pool := tensor._place.buffer.pool).steps.local.in_call:
+                pool.heap.note_temporary(tensor.nbytes)  # A penalty's kernel may need that much.
     return out
 
 
