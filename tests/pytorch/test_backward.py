@@ -8,6 +8,7 @@ import spillway
 import torch
 from common import KIB, MIB, all_stored, assert_same, mlp, noise, tokens
 from torch import nn, optim
+from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
@@ -150,6 +151,13 @@ class Binary(nn.Tanh):
         return x
 
 
+class Doubled(nn.Tanh):
+    def forward(self, x):
+        product = x * x
+        x.data = 2 * x.data
+        return super().forward(product)
+
+
 class Clamped(nn.Tanh):
     def forward(self, x):
         x = super().forward(x)
@@ -158,7 +166,9 @@ class Clamped(nn.Tanh):
         return x + other
 
 
-@pytest.mark.parametrize("make", [nn.RReLU, partial(nn.RReLU, inplace=True), Binary, Clamped])
+@pytest.mark.parametrize(
+    "make", [nn.RReLU, partial(nn.RReLU, inplace=True), Binary, Doubled, Clamped]
+)
 def test_an_activation_that_changes_after_it_is_saved(make_store, make):
     def model():
         torch.manual_seed(0)
@@ -318,3 +328,64 @@ def test_terms_that_wait_for_each_other(make_store, autocast):
         return returned, [each.grad for each in weights]
 
     assert_same(run(make_store(512 * KIB).offload(make())), run(make()))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_gradient_keeps_its_tangent(make_store):
+    def run(model):
+        with forward_ad.dual_level():
+            loss = model(forward_ad.make_dual(noise(2, 64, 8), noise(2, 64, 8))).square().sum()
+            (gradient,) = torch.autograd.grad(loss, model.weight)
+            return tuple(forward_ad.unpack_dual(gradient))
+
+    plain = nn.Conv1d(64, 64, 3)
+    assert_same(run(make_store("1MiB").offload(copy.deepcopy(plain))), run(plain))
+
+
+def test_tied_weights_after_a_pass_without_gradients_under_autocast(make_store):
+    def run(model):
+        first, second = tokens(2, 128, vocabulary=200)
+        with torch.autocast("cpu", torch.bfloat16):
+            with torch.no_grad():
+                model(first)
+            loss = model(first).float().square().mean() - model(second).float().square().mean()
+        loss.backward()
+
+    plain = nn.Sequential(nn.Embedding(200, 128), nn.LayerNorm(128), nn.Linear(128, 200))
+    plain[2].weight = plain[0].weight
+    stored = make_store("4MiB").offload(copy.deepcopy(plain))
+    assert_same(gradients(stored, run), gradients(plain, run))
+
+
+def test_a_function_may_keep_anything_in_its_context(make_store):
+    class Tag(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.name = "layer"
+            return 2 * x
+
+        @staticmethod
+        def backward(_, gradient):
+            return 2 * gradient
+
+    def run(model):
+        tagged = Tag.apply(model.weight)
+        (tagged * tagged).sum().backward()
+
+    plain = nn.Linear(128, 128, bias=False)
+    assert_same(gradients(make_store().offload(copy.deepcopy(plain)), run), gradients(plain, run))
+
+
+def test_a_very_long_graph_is_freed(make_store):
+    class Recurrence(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            for _ in range(100_000):
+                x = x.sin()
+            return x
+
+    def run(model):
+        model(noise(1, 4)).sum().backward()
+
+    plain = Recurrence(4, 4)
+    assert_same(gradients(make_store().offload(copy.deepcopy(plain)), run), gradients(plain, run))

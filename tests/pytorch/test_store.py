@@ -192,6 +192,15 @@ def test_plain_code_compiles_whole_beside_a_store(make_store):
     assert torch.Tensor.data is torch._C.TensorBase.data  # Other libraries compare with it.
 
 
+def test_compiled_autograd_works_beside_a_store(make_store):
+    make_store()
+    torch.compiler.reset()
+    model = nn.Linear(3, 3)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda x: model(x).sum().backward(), backend="aot_eager")(torch.ones(2, 3))
+    assert model.bias.grad.tolist() == [2, 2, 2]
+
+
 def test_distributed_data_parallel_is_refused(make_store):
     with pytest.raises(spillway.Unsupported, match="DistributedDataParallel"):
         nn.parallel.DistributedDataParallel(make_store().offload(mlp(layers=1)))

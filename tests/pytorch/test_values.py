@@ -207,6 +207,16 @@ def test_any_tensor_takes_stored_data(make_store):
     assert_same(*outputs)
 
 
+def test_a_tensor_that_autograd_holds_takes_a_copy_of_stored_data(make_store):
+    weight = make_store(256 * KIB).offload(mlp(layers=1))[0].weight
+    plain = nn.Parameter(noise(128, 128))
+    plain.sum().backward()
+    with pytest.raises(spillway.Unsupported, match="assign a clone"):
+        plain.grad.data = weight.data
+    plain.grad.data = plain.grad.data + weight.data.clone()
+    assert_same(plain.grad.sum(), (1 + weight.plain()).sum())
+
+
 def test_offloading_twice(make_store):
     store, encoder = make_store("4MiB"), mlp()
     first = store.offload(nn.Sequential(encoder, nn.ReLU()))

@@ -27,18 +27,23 @@ def _is_for_one_op(asker: FrameType | None) -> bool:
     return by_engine and in_backward() and not torch.is_grad_enabled()
 
 
-class _Saved:
-    """A copy of an activation, or else the tensor itself."""
+class _Saved(weakref.ref[torch.Tensor]):
+    """A copy of an activation, or else the tensor itself. It is a weak reference to the original,
+    so that it can be found from that."""
 
-    __slots__ = "place", "tensor", "version"
+    __slots__ = "new_data", "op_number", "place", "tensor", "version"
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.place: Place | None = None
         # Without detach, an output would keep its own graph alive.
         self.tensor: torch.Tensor | None = tensor if isinstance(tensor, Stored) else tensor.detach()
         self.version = tensor._version
+        self.op_number = torch._C._autograd._get_sequence_nr() - 1
+        self.new_data: _Saved | None = None
 
     def unpack(self, may_lease: bool) -> torch.Tensor:
+        if self.new_data is not None:
+            return self.new_data.unpack(may_lease)
         if (tensor := self.tensor) is not None:
             if tensor._version != self.version:  # Autograd leaves this check to hooks.
                 raise RuntimeError(
@@ -57,6 +62,15 @@ class _Saved:
         if memory is None:
             memory = whole.plain(record=True)
         return memory.as_strided(place.shape, place.stride, place.offset)
+
+
+def note_new_data(tensor: torch.Tensor) -> None:
+    """Without hooks, autograd sees an assignment to a saved input's .data, but not a result's."""
+    for saved in weakref.getweakrefs(tensor):
+        if isinstance(saved, _Saved):
+            maker: Any = tensor.grad_fn
+            if maker is None or maker._sequence_nr() != saved.op_number:
+                saved.new_data = _Saved(tensor.detach())
 
 
 class _Activations(torch.autograd.graph.saved_tensors_hooks):

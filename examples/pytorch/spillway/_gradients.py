@@ -5,6 +5,9 @@ In PyTorch's own memory they would lie outside the budget, on pages that are new
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
@@ -14,7 +17,7 @@ from ._errors import OverBudget
 from ._recipe import RowsAmongZeros
 from ._run import Arguments, Keywords, call
 from ._tensor import Op, Stored, never_compiled, wrap
-from ._waiting import weight_behind
+from ._waiting import LONGEST_CHAIN, can_store_gradient, weight_behind
 
 aten = torch.ops.aten
 
@@ -34,7 +37,7 @@ def _take_gradient(parameter: torch.Tensor) -> None:
         pool.steps.local.idle_calls = 0
         if pool.can_swap and isinstance(gradient, Stored):
             gradient._place.buffer.settle(record=True)
-        elif pool.can_swap and pool.can_take(gradient) and not gradient.requires_grad:
+        elif pool.can_swap and can_store_gradient(pool, gradient):
             parameter.grad = wrap(put(pool, f"{buffer.name}.grad", gradient))
         else:
             pool.heap.note_temporary(buffer.nbytes)
@@ -106,12 +109,19 @@ class _Factor(torch.Tensor):
         return call(func, args, kwargs or {}, lambda factor: factor.tensor, _Factor)
 
 
+@functools.lru_cache(maxsize=16)
+def _looks_in(backward_pass: int) -> Iterator[int]:
+    return itertools.count()
+
+
 def towards_store(saved: torch.Tensor) -> torch.Tensor:
     """What to give autograd for a plain tensor that it has saved, and now asks for."""
+    if next(_looks_in(torch._C._current_graph_task_id())) >= LONGEST_CHAIN:
+        return saved
     node = torch._C._current_autograd_node()
     if node is None or saved.is_complex() or not saved.numel():
         return saved
-    for position in _MAKERS.get(node.name(), ()):
+    for position in _MAKERS.get(type(node).__name__, ()):
         weight = weight_behind(node.next_functions[position][0])
         if weight is not None and weight.pool.can_take(saved):
             return cast(torch.Tensor, _Factor(saved, weight))

@@ -17,8 +17,9 @@ from . import _modules, _optimizers, _saving
 from ._errors import Unsupported
 from ._linear import LinearWeight
 from ._loading import in_place, is_loading
+from ._plain_data import Data
 from ._replace import replace
-from ._tensor import Stored, let_tensors_take_stored_data
+from ._tensor import Stored
 from ._waiting import store_waiting_terms
 
 
@@ -80,7 +81,7 @@ def _patch_warm_up(name: str, module: ModuleType) -> None:
 
 @functools.cache
 def install() -> None:
-    let_tensors_take_stored_data()
+    torch.Tensor.data = Data()  # type: ignore[assignment]
     torch.nn.modules.module.register_module_parameter_registration_hook(_modules.note_registration)
     torch.nn.modules.module.register_module_module_registration_hook(_modules.note_registration)
     optimizer.register_optimizer_step_pre_hook(_optimizers.before_optimizer)

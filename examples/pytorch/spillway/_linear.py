@@ -11,6 +11,7 @@ from torch import nn
 from ._tensor import Stored, never_compiled
 
 _linear = nn.functional.linear
+_is_autocasting = torch._C._is_any_autocast_enabled
 
 
 class LinearWeight(Stored):
@@ -27,9 +28,11 @@ class LinearWeight(Stored):
     ) -> Any:
         if func is _linear and len(args) == 3 and not torch.is_grad_enabled():
             x, weight, bias = args
-            # matmul treats other inputs by whether the weight requires a gradient.
-            if type(x) is torch.Tensor and type(weight) is cls and not x.is_nested:
+            # Autocast caches a weight's cast, which decides how later gradients are summed.
+            is_simple = type(x) is torch.Tensor and not (x.is_nested or _is_autocasting())
+            if is_simple and type(weight) is cls:
                 stride = x.stride()
+                # matmul treats other inputs by whether the weight requires a gradient.
                 if len(stride) == 2 or (len(stride) == 3 and stride[0] == stride[1] * x.size(1)):
                     try:
                         if isinstance(bias, Stored):

@@ -24,6 +24,7 @@ _serials = itertools.count(1)
 _models: weakref.WeakSet[_Model] = weakref.WeakSet()
 
 
+@never_compiled
 def note_registration(module: nn.Module, *_: Any) -> None:
     """A module is being given a parameter or a child."""
     for model in list(_models):

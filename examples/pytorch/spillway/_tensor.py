@@ -24,7 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # These find tied weights by comparing addresses.
 _ADDRESS_READERS = {"transformers", "diffusers", "peft", "accelerate", "huggingface_hub"}
 
-_plain_data: Any = torch._C.TensorBase.data
+plain_data: Any = torch._C.TensorBase.data
 _handlers: dict[Op, Handler] = {}
 
 
@@ -82,7 +82,7 @@ class Stored(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return _plain_data.__get__(self)  # type: ignore[no-any-return]
+        return plain_data.__get__(self)  # type: ignore[no-any-return]
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -193,7 +193,7 @@ wrap: Callable[[Place], Stored] = functools.partial(shell, Stored)
 
 def rebind(tensor: Stored, place: Place) -> None:
     with torch.inference_mode(tensor.is_inference()):
-        _plain_data.__set__(tensor, wrap(place))
+        plain_data.__set__(tensor, wrap(place))
     tensor._place = place
 
 
@@ -232,26 +232,3 @@ def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
         tensor._post_accumulate_grad_hooks = later_hooks
     if gradient is not None and gradient.shape == tensor.shape:
         tensor.grad = gradient.to(tensor.device, tensor.dtype)
-
-
-class _Data:
-    """Tensor.data, but for a stored value. PyTorch would copy its shell, which has no memory."""
-
-    @never_compiled
-    def __get__(self, tensor: torch.Tensor | None, cls: type | None = None) -> Any:
-        return _plain_data.__get__(tensor, cls)
-
-    @never_compiled
-    def __set__(self, tensor: torch.Tensor, value: Any) -> None:
-        is_ordinary = type(tensor) is torch.Tensor or isinstance(tensor, torch.nn.Parameter)
-        if isinstance(value, Stored) and is_ordinary and tensor.is_leaf:
-            value._place.buffer.keep()
-            become(tensor, value)
-        elif isinstance(value, Stored):
-            _plain_data.__set__(tensor, value.plain())
-        else:
-            _plain_data.__set__(tensor, value.clone() if hasattr(value, "_goes_first") else value)
-
-
-def let_tensors_take_stored_data() -> None:
-    torch.Tensor.data = _Data()  # type: ignore[assignment]
