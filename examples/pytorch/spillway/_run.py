@@ -90,20 +90,25 @@ def catch_up(args: Arguments) -> None:
             catch_up(tuple(each))
 
 
+def _note_temporaries(args: Arguments, out: Any) -> None:
+    """A forward pass needs no note, since each activation gets one when it is stored."""
+    for tensor in tensors_in(args)[:1]:
+        pool = tensor._place.buffer.pool
+        if in_backward():
+            results = tensors_in([out], torch.Tensor)
+            pool.heap.note_temporary(sum(each.numel() * each.itemsize for each in results))
+        elif not pool.steps.local.in_call:
+            pool.heap.note_temporary(tensor.nbytes)  # A penalty's kernel may need that much.
+
+
 def compute(func: Op, args: Arguments, kwargs: Keywords) -> Any:
     catch_up(args)
     try:
         out = call(func, args, kwargs, _read)
     except OverBudget as error:
         raise _for_whole_op(error, func, args, kwargs) from None
-    if in_backward():
-        nbytes = sum(t.numel() * t.itemsize for t in tensors_in([out], torch.Tensor))
-        for tensor in tensors_in(args)[:1]:
-            tensor._place.buffer.pool.heap.note_temporary(nbytes)
-    elif torch.is_grad_enabled():
-        for tensor in tensors_in(args)[:1]:
-            if not (pool := tensor._place.buffer.pool).steps.local.in_call:
-                pool.heap.note_temporary(tensor.nbytes)  # A penalty's kernel may need that much.
+    if in_backward() or torch.is_grad_enabled():
+        _note_temporaries(args, out)
     return out
 
 
